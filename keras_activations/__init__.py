@@ -1,0 +1,61 @@
+"""See inside a Keras 3 network while it trains."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from keras_activations.errors import ActivationWarning, NonFiniteError
+from keras_activations.records import Batch, Finding, Histogram, Record
+
+if TYPE_CHECKING:
+    from keras_activations import sinks
+    from keras_activations.callbacks.data import DataCallback
+    from keras_activations.callbacks.get_activations import get_activations
+    from keras_activations.callbacks.histogram import ActivationHistogramCallback
+    from keras_activations.callbacks.metric_data import MetricDataCallback
+    from keras_activations.callbacks.monitor import ActivationMonitor
+    from keras_activations.callbacks.nan_guard import NaNGuard
+    from keras_activations.report.log import Log, load
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ActivationHistogramCallback",
+    "ActivationMonitor",
+    "ActivationWarning",
+    "Batch",
+    "DataCallback",
+    "Finding",
+    "Histogram",
+    "Log",
+    "MetricDataCallback",
+    "NaNGuard",
+    "NonFiniteError",
+    "Record",
+    "get_activations",
+    "load",
+    "sinks",
+]
+
+# Imported on first use, so that reading logs and plain JAX never load Keras.
+_HOMES = {
+    "ActivationHistogramCallback": "callbacks.histogram",
+    "ActivationMonitor": "callbacks.monitor",
+    "DataCallback": "callbacks.data",
+    "MetricDataCallback": "callbacks.metric_data",
+    "NaNGuard": "callbacks.nan_guard",
+    "get_activations": "callbacks.get_activations",
+    "Log": "report.log",
+    "load": "report.log",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "sinks":
+        return importlib.import_module(f"{__name__}.sinks")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Reading logs back: tables, plots and the report page. Nothing here imports Keras."""

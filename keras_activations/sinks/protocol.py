@@ -1,0 +1,26 @@
+"""What a destination for records must offer."""
+
+from typing import Protocol, runtime_checkable
+
+from keras_activations.records import Record
+
+
+@runtime_checkable
+class Sink(Protocol):
+    """Both methods are called on one background thread, in step order.
+
+    Three members are optional:
+
+    - `open()` is called on the training thread before the first step. Raise there to refuse
+      a destination that cannot work.
+    - `destination` is a hashable value. Sinks with the same one share a writer, so that two
+      callbacks never write to one place at once.
+    - `lossless = True` makes training wait when the sink falls behind. Otherwise records that
+      find its queue full are dropped and counted.
+    """
+
+    def write(self, record: Record) -> None:
+        """Store one record. Other sinks get the same object, so leave it unchanged."""
+
+    def flush(self) -> None:
+        """Make everything written so far visible to readers."""

@@ -1,0 +1,1 @@
+"""A tensor as a few hundred numbers that can be merged. Nothing here imports a framework."""

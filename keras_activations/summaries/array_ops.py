@@ -1,0 +1,75 @@
+"""The few array operations that summaries are written in.
+
+This class runs them in NumPy. Each backend subclasses it, so that one piece of code makes the
+same summary on the host and inside a compiled step.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+
+class ArrayOps:
+    # A module with NumPy's abs, floor, isfinite, log2, maximum, minimum, sqrt and where.
+    xp: Any = np
+
+    def dtype(self, x: Any) -> str:
+        return str(x.dtype)
+
+    def shape(self, x: Any) -> Sequence[Any]:
+        return x.shape
+
+    def cast(self, x: Any, dtype: str) -> Any:
+        return self.xp.asarray(x).astype(dtype, copy=False)
+
+    def constant(self, value: Any, like: Any) -> Any:
+        """`value` with the dtype, and on the device, of `like`."""
+        return self.xp.asarray(value, like.dtype)
+
+    def reshape(self, x: Any, shape: Sequence[Any]) -> Any:
+        return self.xp.reshape(x, shape)
+
+    def move_to_end(self, x: Any, axis: int) -> Any:
+        return self.xp.moveaxis(x, axis, -1)
+
+    def row_mask(self, mask: Any, x: Any) -> Any:
+        """A mask over the leading axes of `x`, as one boolean for each row of `x`."""
+        mask = self.reshape(mask, (*mask.shape, *[1] * (x.ndim - 1 - mask.ndim)))
+        return self.reshape(self.xp.broadcast_to(mask, x.shape[:-1]), (-1,))
+
+    def sum(self, x: Any, axis: int | None = None) -> Any:
+        # NumPy adds down a column one by one, which drifts in float32.
+        wide = axis == 0 and x.dtype == np.float32 and self.xp is np
+        return x.sum(axis, dtype="float64").astype(x.dtype) if wide else x.sum(axis)
+
+    def max(self, x: Any, axis: int | None = None) -> Any:
+        return x.max(axis, initial=-np.inf)
+
+    def min(self, x: Any, axis: int | None = None) -> Any:
+        return x.min(axis, initial=np.inf)
+
+    def count(self, flags: Any, axis: int | None = None) -> Any:
+        return self.sum(self.cast(flags, "int32"), axis)
+
+    def power_of_two(self, exponent: Any) -> Any:
+        """Exactly `2 ** exponent`, for whole floats that give a normal number."""
+        dtype = self.dtype(exponent)
+        integer, bias, shift = ("int32", 127, 23) if dtype == "float32" else ("int64", 1023, 52)
+        return self.bitcast((self.cast(exponent, integer) + bias) * (1 << shift), dtype)
+
+    def bincount(self, indices: Any, length: int) -> Any:
+        """How often each of `range(length)` occurs; no index lies outside it."""
+        return np.bincount(indices.ravel(), minlength=length)
+
+    def bitcast(self, x: Any, dtype: str) -> Any:
+        return self.xp.asarray(x).view(dtype)
+
+    def concatenate(self, vectors: Sequence[Any]) -> Any:
+        return self.xp.concatenate(vectors)
+
+    def call(self, function: Callable[[Any], Any], x: Any) -> Any:
+        """Apply a user's `keras.ops` function."""
+        import keras  # only a Keras callback can bring such a function
+
+        return keras.ops.convert_to_numpy(function(keras.ops.convert_to_tensor(x)))

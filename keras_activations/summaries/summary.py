@@ -1,0 +1,65 @@
+"""The summary of a tensor, and how several become one."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from keras_activations.records import Histogram
+from keras_activations.summaries import grid as grids
+from keras_activations.summaries.grid import Grid
+
+
+@dataclass(slots=True)
+class Summary:
+    """Describes the unmasked rows of one tensor, or of several pooled."""
+
+    size: int = 0
+    finite: int = 0
+    low: float = math.inf
+    high: float = -math.inf
+    # Kept as a mean and deviations from it: sums of squares lose every digit under an offset.
+    mean: float = 0.0
+    squared_deviations: float = 0.0
+    # Everything that merges by adding: numbers, or one number for each unit.
+    totals: dict[str, Any] = field(default_factory=dict)
+    grid: Grid | None = None
+
+    def histogram(self, bins: int) -> Histogram | None:
+        if self.grid is None:
+            return None
+        return grids.to_histogram(self.grid, self.low, self.high, bins)
+
+
+def merge(summaries: Sequence[Summary], bins: int) -> Summary:
+    """The summary of all the values together, with a grid of at most `bins` buckets."""
+    parts = [summary for summary in summaries if summary.size]
+    if len(parts) <= 1:
+        return parts[0] if parts else Summary()
+    merged = Summary(
+        size=sum(part.size for part in parts),
+        finite=sum(part.finite for part in parts),
+        low=min(part.low for part in parts),
+        high=max(part.high for part in parts),
+    )
+    if merged.finite:
+        merged.mean = sum(part.mean * (part.finite / merged.finite) for part in parts)
+        for part in parts:
+            offset = part.mean - merged.mean
+            merged.squared_deviations += part.squared_deviations + part.finite * offset * offset
+    for name in parts[0].totals:
+        values = [part.totals.get(name) for part in parts]
+        # Units cannot be told apart when their number changes from batch to batch.
+        if all(value is not None for value in values) and len(set(map(_length, values))) == 1:
+            merged.totals[name] = sum(values)  # type: ignore[arg-type]
+    counted = [part for part in parts if part.finite]
+    found = [part.grid for part in counted if part.grid is not None]
+    if bins and found and len(found) == len(counted):
+        merged.grid = grids.merge(found, merged.low, merged.high, bins)
+    return merged
+
+
+def _length(value: Any) -> int | None:
+    return len(value) if isinstance(value, np.ndarray) else None
