@@ -1,47 +1,78 @@
-"""The event file of one run folder."""
+"""The event files of one run folder."""
 
 import os
 import time
-from pathlib import Path
 
 from keras_activations.sinks import event_format
+from keras_activations.sinks.folders import Folder, RemoteFolder, append_whole
+
+REMOTE_FILE_BYTES = 2**20
 
 
-class EventFile:
-    """Appends frames to the newest event file of a local folder, which it starts itself."""
+class LocalEventFile:
+    """Appends frames to the newest event file of a folder, which it starts itself."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._path: Path | None = None
-
-    def resume(self) -> int | None:
-        """Get ready for a new pass, and return the last step that the folder holds."""
-        files = sorted(self._folder.glob("*tfevents*"))
-        # TensorBoard's Python loader never goes back to an older file.
-        if self._path not in files[-1:]:
-            self._path = None
-        for path in reversed(files):
-            with path.open("rb") as file:
-                if (step := event_format.last_step(file)) is not None:
-                    return step
-        return None
+        self.name: str | None = None  # None: the next frame starts a new file
 
     def append(self, frame: bytes) -> bool:
         """Returns whether the file had been deleted, in which case a new one is started."""
-        deleted = self._path is not None and not self._path.exists()
-        if self._path is None or deleted:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-            name = f"events.out.tfevents.{seconds}.{nanoseconds:09}.{os.getpid()}"
-            self._path = self._folder / name
-        with self._path.open("ab", buffering=0) as file:
-            size = file.tell()
-            if size == 0:
-                frame = event_format.frame(event_format.first_event(time.time())) + frame
-            try:
-                while frame:
-                    frame = frame[file.write(frame) :]
-            except OSError:
-                file.truncate(size)  # half a frame would hide every later one
-                raise
+        deleted = self.name is not None and not (self._folder.path / self.name).exists()
+        if self.name is None or deleted:
+            self._folder.path.mkdir(parents=True, exist_ok=True)
+        name = _new_name() if self.name is None or deleted else self.name
+        with (self._folder.path / name).open("ab", buffering=0) as file:
+            self.name = name
+            append_whole(file, frame if file.tell() else _first_frame() + frame)
         return deleted
+
+    def flush(self) -> None:
+        """Every frame is handed to the operating system as it is appended."""
+
+
+class RemoteEventFile:
+    """Uploads the newest file again as it grows, and starts another before that gets costly."""
+
+    def __init__(self, folder: RemoteFolder) -> None:
+        self._folder = folder
+        self.name: str | None = None  # None: the next upload starts a new file
+        self._uploaded = b""
+        self._pending: list[bytes] = []
+
+    def append(self, frame: bytes) -> bool:
+        """Never reports a deletion: the next upload puts the whole file back."""
+        self._pending.append(frame)
+        return False
+
+    def flush(self) -> None:
+        frames, self._pending = self._pending, []
+        if not frames:
+            return
+        if self.name is None or len(self._uploaded) >= REMOTE_FILE_BYTES:
+            self.name, self._uploaded = _new_name(), _first_frame()
+        content = b"".join([self._uploaded, *frames])
+        self._folder.write_file(self.name, content)
+        self._uploaded = content
+
+
+def event_file_names(folder: Folder | RemoteFolder) -> list[str]:
+    """In the order in which TensorBoard reads them."""
+    return [name for name in folder.file_names() if "tfevents" in name]
+
+
+def last_step(folder: Folder | RemoteFolder, names: list[str]) -> int | None:
+    for name in reversed(names):
+        with folder.open_file(name) as file:
+            if (step := event_format.last_step(file)) is not None:
+                return step
+    return None
+
+
+def _new_name() -> str:
+    seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+    return f"events.out.tfevents.{seconds}.{nanoseconds:09}.{os.getpid()}"
+
+
+def _first_frame() -> bytes:
+    return event_format.frame(event_format.first_event(time.time()))

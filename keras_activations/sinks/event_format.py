@@ -93,6 +93,7 @@ def to_event(record: Record) -> Any:
         name = f"findings/{finding.kind}/{finding.path}"
         set_string(add(tag=name), "text", escape_markdown(finding.message).encode())
         fields = {"format": FINDINGS_FORMAT, **dataclasses.asdict(finding)}
+        fields.update(step=int(finding.step), value=float(finding.value))  # not NumPy's types
         set_string(add(tag=f"_{name}"), FINDINGS_PLUGIN, json.dumps(fields).encode())
     return event
 

@@ -1,15 +1,21 @@
-"""Folders that logs are written to."""
+"""Folders that logs are written to, on this machine or behind a URL."""
 
+import contextlib
+import io
 import os
 import re
 import tempfile
+import uuid
 from pathlib import Path
+from typing import Any
 
 from keras_activations.errors import bad_argument
 
 LogDir = str | os.PathLike[str]
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")
+# One slash is enough: `pathlib` turns `gs://bucket` into `gs:/bucket`.
+_URL = re.compile(r"(?:\w+::)*[A-Za-z][A-Za-z0-9+.-]+:[/\\]")
+_TRY_LOCAL = 'Try log_dir="logs".'
 
 
 class Folder:
@@ -29,12 +35,7 @@ class Folder:
             self.path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()
         except OSError as error:
-            raise bad_argument(
-                "log_dir",
-                "a folder that can be written to",
-                str(self.path),
-                f"Choose another folder, or fix this: {error}.",
-            ) from error
+            raise _unwritable(self, error) from error
 
     def write_file(self, name: str, content: bytes) -> str:
         """Write a whole file and return where it is."""
@@ -42,11 +43,104 @@ class Folder:
         (self.path / name).write_bytes(content)
         return str(self.path / name)
 
+    def file_names(self) -> list[str]:
+        return sorted(path.name for path in self.path.glob("*") if path.is_file())
 
-def as_folder(log_dir: LogDir) -> Folder:
-    text = os.fspath(log_dir) if isinstance(log_dir, str | os.PathLike) else None
-    if not isinstance(text, str) or not text:
-        raise bad_argument("log_dir", "a string or a path", log_dir, 'Try log_dir="logs".')
+    def open_file(self, name: str) -> Any:
+        return (self.path / name).open("rb")
+
+
+class RemoteFolder:
+    """A folder of an fsspec file system. Files are written whole: object stores cannot append."""
+
+    def __init__(self, file_system: Any, key: str, url: str) -> None:
+        self._file_system = file_system
+        self._key = key.rstrip("/")
+        self._url = url if url.endswith("://") else url.rstrip("/")
+
+    def __str__(self) -> str:
+        return self._url
+
+    def __truediv__(self, name: str) -> "RemoteFolder":
+        return RemoteFolder(self._file_system, f"{self._key}/{name}", f"{self._url}/{name}")
+
+    def check_writable(self) -> None:
+        name = f".write-check-{uuid.uuid4().hex}"
+        try:
+            self.write_file(name, b"")
+        except Exception as error:  # each file system has error types of its own
+            raise _unwritable(self, error) from error
+        with contextlib.suppress(Exception):  # logging needs no right to delete
+            self._file_system.rm_file(f"{self._key}/{name}")
+
+    def write_file(self, name: str, content: bytes) -> str:
+        """Write a whole file and return where it is."""
+        try:
+            self._file_system.pipe_file(f"{self._key}/{name}", content)
+        except FileNotFoundError:  # only some file systems have real folders
+            self._file_system.makedirs(self._key, exist_ok=True)
+            self._file_system.pipe_file(f"{self._key}/{name}", content)
+        return f"{self._url}/{name}"
+
+    def file_names(self) -> list[str]:
+        self._file_system.invalidate_cache(self._key)
+        try:
+            entries = self._file_system.ls(self._key, detail=True)
+        except FileNotFoundError:
+            return []
+        return sorted(e["name"].rpartition("/")[2] for e in entries if e["type"] == "file")
+
+    def open_file(self, name: str) -> Any:
+        return io.BytesIO(self._file_system.cat_file(f"{self._key}/{name}"))
+
+
+def as_folder(log_dir: LogDir) -> Folder | RemoteFolder:
+    text = _as_text("log_dir", log_dir, _TRY_LOCAL)
+    if not _URL.match(text):
+        return Folder(as_local_path("log_dir", text, _TRY_LOCAL))
+    if "://" not in text:
+        fix = "Pass a URL as a string: `pathlib` drops one of its two slashes."
+        raise bad_argument("log_dir", "a local folder or a whole URL", text, fix)
+    try:
+        import fsspec
+
+        file_system, key = fsspec.core.url_to_fs(text)
+    except (ImportError, ValueError) as error:
+        raise bad_argument(
+            "log_dir",
+            "a local folder, or a URL that fsspec can open",
+            text,
+            "Install `fsspec` and its driver (`gcsfs` for gs://, `s3fs` for s3://), or use a "
+            f"local folder. The cause: {error}.",
+        ) from error
+    return RemoteFolder(file_system, key, text)
+
+
+def as_local_path(argument: str, path: LogDir, fix: str) -> Path:
+    text = _as_text(argument, path, fix)
     if _URL.match(text):
-        raise bad_argument("log_dir", "a local folder", text, 'Try log_dir="logs".')
-    return Folder(Path(text).expanduser().resolve())
+        raise bad_argument(argument, "a local path", text, fix)
+    return Path(text).expanduser().resolve()
+
+
+def append_whole(file: io.FileIO, content: bytes) -> None:
+    """Append all of `content` or none of it: half an entry would spoil the ones that follow."""
+    size = file.seek(0, os.SEEK_END)
+    try:
+        while content:
+            content = content[file.write(content) :]
+    except OSError:
+        file.truncate(size)
+        raise
+
+
+def _as_text(argument: str, path: LogDir, fix: str) -> str:
+    text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+    if not isinstance(text, str) or not text:
+        raise bad_argument(argument, "a string or a path", path, fix)
+    return text.removeprefix("file://")
+
+
+def _unwritable(folder: Folder | RemoteFolder, error: Exception) -> ValueError:
+    fix = f"Choose another folder, or fix this: {error}."
+    return bad_argument("log_dir", "a folder that can be written to", str(folder), fix)

@@ -9,18 +9,23 @@ from keras_activations.records import Record
 class Sink(Protocol):
     """Both methods are called on one background thread, in step order.
 
-    Three members are optional:
+    These members are optional:
 
     - `open()` is called on the training thread before the first step. Raise there to refuse
       a destination that cannot work.
-    - `destination` is a hashable value. Sinks with the same one share a writer, so that two
-      callbacks never write to one place at once.
+    - `destination` is a hashable value. Sinks of one class with the same one share a writer, so
+      that two callbacks never write to one place at once.
     - `lossless = True` makes training wait when the sink falls behind. Otherwise records that
       find its queue full are dropped and counted.
+    - `flush_seconds` and `flush_points` are for a sink that buffers: `flush()` follows a write
+      after that long (0.5 seconds by default), or once that many points have been written.
     """
 
     def write(self, record: Record) -> None:
         """Store one record. Other sinks get the same object, so leave it unchanged."""
 
     def flush(self) -> None:
-        """Make everything written so far visible to readers."""
+        """Make everything written so far visible to readers.
+
+        If this raises, the points written since the previous flush count as lost.
+        """

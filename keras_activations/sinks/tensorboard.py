@@ -1,14 +1,16 @@
 """Records as TensorBoard event files."""
 
-import dataclasses
+import contextlib
 
 from keras_activations import errors
 from keras_activations.records import Record
-from keras_activations.sinks import event_format, layout
-from keras_activations.sinks.event_file import EventFile
-from keras_activations.sinks.folders import Folder, LogDir, as_folder
+from keras_activations.sinks import event_file, event_format, layout
+from keras_activations.sinks.event_file import LocalEventFile, RemoteEventFile
+from keras_activations.sinks.folders import Folder, LogDir, RemoteFolder, as_folder
+from keras_activations.sinks.repeats import RepeatFilter
 
 RUNS_FOLDER = "activations"
+REMOTE_FLUSH_SECONDS = 5.0
 
 
 class TensorBoard:
@@ -19,6 +21,8 @@ class TensorBoard:
     def __init__(self, log_dir: LogDir = "logs") -> None:
         self._folder = as_folder(log_dir)
         self.destination = ("tensorboard", str(self._folder))
+        if isinstance(self._folder, RemoteFolder):
+            self.flush_seconds = REMOTE_FLUSH_SECONDS
         self._runs: dict[str, _Run] = {}
         self._told_of: set[str] = set()
 
@@ -51,7 +55,9 @@ class TensorBoard:
             )
 
     def flush(self) -> None:
-        """Every record is handed to the operating system as it is written."""
+        with contextlib.ExitStack() as stack:  # one run's failure must not hold back the others
+            for run in self._runs.values():
+                stack.callback(run.flush)
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._told_of:
@@ -60,52 +66,54 @@ class TensorBoard:
 
 
 class _Run:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder | RemoteFolder) -> None:
         self.folder = folder
         self.resumed = False
-        self._file = EventFile(folder.path)
-        self._moment: tuple[int, float] | None = None
-        self._tags_at_moment: set[str] = set()
-        self._known_scalars: set[str] = set()
+        self._file = (
+            LocalEventFile(folder) if isinstance(folder, Folder) else RemoteEventFile(folder)
+        )
+        self._last_step: int | None = None
+        self._repeats = RepeatFilter()
+        self._tags_in_layout: set[str] = set()
         self._charts: dict[tuple[str, str], None] = {}
 
     def step_hidden_by(self, record: Record) -> int | None:
         """At the first record of a pass: the folder's last step, if this pass will hide it."""
-        if self.resumed:
+        if self.resumed or self._repeats.continues_step(record):
             return None
         self.resumed = True
-        self._known_scalars.clear()
-        last = self._file.resume()
+        names = event_file.event_file_names(self.folder)
+        # TensorBoard's Python loader never goes back to an older file.
+        if self._file.name not in names[-1:]:
+            self._file.name = None
+            self._tags_in_layout.clear()
+            self._last_step = event_file.last_step(self.folder, names)
         # Evaluating twice without training in between rightly repeats a step.
         first_hidden = record.step if record.phase == "train" else record.step + 1
+        last = self._last_step
         return last if last is not None and last >= first_hidden else None
 
     def write(self, record: Record) -> bool:
-        record = self._without_repeats(record)
+        """Returns whether the file had been deleted."""
+        record = self._repeats.new_part(record)
         event = event_format.to_event(record)
-        if not self._known_scalars.issuperset(record.scalars):
-            self._known_scalars.update(record.scalars)
+        if not self._tags_in_layout.issuperset(record.scalars):
             self._charts |= layout.charts_for(record.scalars)
             value = event.summary.value.add(tag=layout.TAG)
             event_format.set_string(value, layout.PLUGIN, layout.serialize(self._charts))
         if not event.summary.value:
             return False
         deleted = self._file.append(event_format.frame(event))
+        self._last_step = record.step
         if deleted:
-            self._known_scalars.clear()
+            self._tags_in_layout.clear()
+        else:
+            self._tags_in_layout.update(record.scalars)
         return deleted
 
-    def _without_repeats(self, record: Record) -> Record:
-        """Two callbacks that watch one layer report the same tag for the same step."""
-        seen = self._tags_at_moment
-        if self._moment == (record.step, record.wall_time):
-            record = dataclasses.replace(
-                record,
-                scalars={tag: v for tag, v in record.scalars.items() if tag not in seen},
-                histograms={tag: v for tag, v in record.histograms.items() if tag not in seen},
-            )
-        else:
-            self._moment = (record.step, record.wall_time)
-            seen.clear()
-        seen.update(record.scalars, record.histograms)
-        return record
+    def flush(self) -> None:
+        try:
+            self._file.flush()
+        except Exception:
+            self._tags_in_layout.clear()  # the layout may have been among what was lost
+            raise

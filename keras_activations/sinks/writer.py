@@ -3,6 +3,8 @@
 import atexit
 import collections
 import logging
+import math
+import os
 import threading
 import time
 import weakref
@@ -29,54 +31,58 @@ class Writer:
 
     def __init__(self, sink: Sink) -> None:
         self.sink = sink
+        self.lossless = bool(getattr(sink, "lossless", False))
         self._queue: collections.deque[Record] = collections.deque()
         self._changed = threading.Condition()
         self._running = False
         self._closing = False
-        self._stalled = False
-        self._in_hand = 0
+        self._hanging = False  # the sink's current call has used up our patience once already
+        self._calls_returned = 0
+        self._points_in_call = 0
+        self._points_unflushed = 0
         self._notices: collections.deque[str] = collections.deque()
         self._trouble: str | None = None
+        self._logged_trouble: str | None = None
         self._lost = 0
 
     def put(self, record: Record) -> None:
         with self._changed:
-            if getattr(self.sink, "lossless", False) and not self._stalled:
-                self._stalled = not self._changed.wait_for(self._has_room, PATIENCE_SECONDS)
+            if self.lossless and not self._hanging:
+                self._hanging = not self._changed.wait_for(self._has_room, PATIENCE_SECONDS)
             if self._has_room():
                 self._queue.append(record)
                 self._start()
                 self._changed.notify_all()
             else:
                 self._lose(_points(record), "could not keep up with training")
-        self._issue_notices()
 
-    def begin_finish(self) -> None:
+    def set_closing(self, closing: bool) -> None:
+        """While closing, the thread flushes as soon as the queue is empty."""
         with self._changed:
-            self._closing = True
+            self._closing = closing
             self._changed.notify_all()
 
     def finish(self, deadline: float) -> None:
-        """Wait until the queue is written and flushed, then say what was lost."""
+        """Wait until the queue is written and flushed, then note what was lost."""
         with self._changed:
-            while self._running:
-                waiting = len(self._queue)
+            while self._running and not self._hanging:
+                returned = self._calls_returned
                 self._changed.wait_for(lambda: not self._running, deadline - time.monotonic())
-                if getattr(self.sink, "lossless", False) and len(self._queue) < waiting:
-                    deadline = time.monotonic() + PATIENCE_SECONDS
-                elif self._running:
-                    unwritten = self._in_hand + sum(map(_points, self._queue))
-                    self._lose(unwritten, "was too slow to finish")
-                    self._queue.clear()
+                if not self.lossless or self._calls_returned == returned:
                     break
-            self._closing = False
+                deadline = time.monotonic() + PATIENCE_SECONDS
+            if self._running:
+                self._give_up()
             if self._trouble is not None:
                 self._notices.append(
-                    f"{self._name} {self._trouble} and lost {self._lost} points. "
-                    "Training was not affected."
+                    f"{self._name} {self._trouble} and lost {self._lost} "
+                    f"point{'' if self._lost == 1 else 's'}. Training was not affected."
                 )
             self._trouble, self._lost = None, 0
-        self._issue_notices()
+
+    def issue_notices(self) -> None:
+        while self._notices:
+            errors.warn(self._notices.popleft())
 
     @property
     def _name(self) -> str:
@@ -91,51 +97,69 @@ class Writer:
             threading.Thread(target=self._work, name="keras-activations", daemon=True).start()
             self._running = True
 
-    def _issue_notices(self) -> None:
-        while self._notices:
-            errors.warn(self._notices.popleft())
+    def _give_up(self) -> None:
+        if unwritten := self._points_in_call + sum(map(_points, self._queue)):
+            self._lose(unwritten, "was too slow to finish")
+        self._queue.clear()
+        self._points_in_call = 0
+        self._hanging = True
 
     def _lose(self, points: int, trouble: str) -> None:
-        with self._changed:
-            self._lost += points
-            if self._trouble is None:
-                self._trouble = trouble
+        self._lost += points
+        if self._trouble is None:
+            self._trouble = trouble
+            if trouble != self._logged_trouble:
+                self._logged_trouble = trouble
                 # The one warning carries the total, so it comes last; a long run needs word now.
                 _logger.warning("%s %s. Training goes on.", self._name, trouble)
 
     def _work(self) -> None:
         with errors.warnings_sent_to(self._notices.append):
             while True:
-                self._write_until(time.monotonic() + FLUSH_SECONDS)
-                self._attempt(None)
+                self._write_until_flush_is_due()
+                with self._changed:
+                    self._points_in_call, self._points_unflushed = self._points_unflushed, 0
+                self._call_sink(None)
                 with self._changed:
                     if not self._queue:
-                        self._running = False
+                        self._running = self._hanging = False
                         self._changed.notify_all()
                         return
 
-    def _write_until(self, deadline: float) -> None:
-        while (remaining := deadline - time.monotonic()) > 0:
+    def _write_until_flush_is_due(self) -> None:
+        deadline = time.monotonic() + getattr(self.sink, "flush_seconds", FLUSH_SECONDS)
+        most_points = getattr(self.sink, "flush_points", math.inf)
+        while True:
             with self._changed:
+                remaining = deadline - time.monotonic()
                 self._changed.wait_for(lambda: self._queue or self._closing, remaining)
                 if not self._queue:
                     return
                 record = self._queue.popleft()
-                self._stalled = False
+                self._points_in_call = _points(record)
                 self._changed.notify_all()
-            self._attempt(record)
+            self._call_sink(record)
+            if time.monotonic() >= deadline or self._points_unflushed >= most_points:
+                return
 
-    def _attempt(self, record: Record | None) -> None:
+    def _call_sink(self, record: Record | None) -> None:
         """Write a record, or flush when there is none."""
-        self._in_hand = 0 if record is None else _points(record)
+        trouble = None
         try:
             if record is None:
                 self.sink.flush()
             else:
                 self.sink.write(record)
         except BaseException as error:  # even SystemExit must not end this thread unnoticed
-            self._lose(self._in_hand, f"failed ({type(error).__name__}: {error})")
-        self._in_hand = 0
+            trouble = f"failed ({type(error).__name__}: {error})"
+        with self._changed:
+            if trouble is not None:
+                self._lose(self._points_in_call, trouble)
+            elif record is not None:
+                self._points_unflushed += self._points_in_call
+            self._points_in_call = 0
+            self._calls_returned += 1
+            self._hanging = False
 
 
 class Outlet:
@@ -145,15 +169,18 @@ class Outlet:
         self._writers: list[Writer] = []
         for sink in sinks:
             destination = getattr(sink, "destination", id(sink))
-            writer = _writers.setdefault(destination, Writer(sink))
+            writer = _writers.setdefault((type(sink), destination), Writer(sink))
             if writer not in self._writers:
                 if hasattr(writer.sink, "open"):
                     writer.sink.open()
                 self._writers.append(writer)
+        # Those that may make us wait come last, so that the others have the record by then.
+        self._writers.sort(key=lambda writer: writer.lossless)
 
     def write(self, record: Record) -> None:
         for writer in self._writers:
             writer.put(record)
+        _issue_notices(self._writers)
 
     def flush(self) -> None:
         _finish(self._writers)
@@ -161,11 +188,25 @@ class Outlet:
 
 def _finish(writers: list[Writer]) -> None:
     deadline = time.monotonic() + PATIENCE_SECONDS
+    try:
+        for writer in writers:
+            writer.set_closing(True)
+        for writer in writers:
+            writer.finish(deadline)
+    finally:
+        for writer in writers:
+            writer.set_closing(False)
+    _issue_notices(writers)
+
+
+def _issue_notices(writers: list[Writer]) -> None:
+    """Only after every sink has been served: a warning may be set to raise."""
     for writer in writers:
-        writer.begin_finish()
-    for writer in writers:
-        writer.finish(deadline)
+        writer.issue_notices()
 
 
 # Keras skips `on_train_end` when `fit` raises, and the process may end right after.
 atexit.register(lambda: _finish(list(_writers.values())))
+if hasattr(os, "register_at_fork"):
+    # A forked child has our queues but not our threads, and would wait for them at its exit.
+    os.register_at_fork(after_in_child=_writers.clear)
