@@ -26,6 +26,9 @@ def distribution(
         for band in range(bands.MEDIAN):
             if len(steps) == 1:
                 ax.vlines(steps, rows[band], rows[-1 - band], color, lw=12, alpha=0.25)
+            elif drawn:  # a second colour on top of the first would muddy both
+                outline = rows[[band, -1 - band]].T
+                ax.plot(steps, outline, color=color, lw=0.9, ls=(":", "--", "-")[band])
             else:
                 ax.fill_between(steps, rows[band], rows[-1 - band], color=color, alpha=0.16, lw=0)
         marker = "o" if len(steps) == 1 else None
@@ -105,7 +108,8 @@ def heat_map(
         ax.pcolormesh(x, y, marks, cmap=colors.ListedColormap([NOT_FINITE_COLOR]))
         title += "; pink is not finite"
     beyond = int((finite < low).any()) + 2 * int((finite > high).any())
-    ax.figure.colorbar(mesh, ax=ax, extend=("neither", "min", "max", "both")[beyond])
+    extend = ("neither", "min", "max", "both")[beyond]
+    ax.figure.colorbar(mesh, ax=ax, extend=extend, aspect=min(max(len(labels), 12), MOST_LABELS))
 
     every = math.ceil(len(labels) / MOST_LABELS)
     ax.set_yticks(range(0, len(labels), every), labels[::every], parse_math=False, fontsize=8)

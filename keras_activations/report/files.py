@@ -1,95 +1,50 @@
 """Finding the event files of a log folder, local or remote."""
 
-import functools
-import os
-import re
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from keras_activations.errors import bad_argument
 from keras_activations.records import PHASES
-from keras_activations.sinks.folders import LogDir
+from keras_activations.sinks.folders import Folder, RemoteFolder
 from keras_activations.sinks.tensorboard import RUNS_FOLDER
-
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 
 
 class RunFile(NamedTuple):
     phase: str
-    size: int
-    open: Callable[[], BinaryIO]
+    folder: Folder | RemoteFolder
+    name: str
+
+    def weight(self) -> int:
+        """Its part in the work of reading. Remote files are all of about one size."""
+        if isinstance(self.folder, RemoteFolder):
+            return 1
+        return (self.folder.path / self.name).stat().st_size
 
 
-def location_of(log_dir: LogDir) -> str:
-    text = os.fspath(log_dir) if isinstance(log_dir, str | os.PathLike) else None
-    if not isinstance(text, str) or not text:
-        raise bad_argument("log_dir", "a string or a path", log_dir, 'Try "logs".')
-    return text if _URL.match(text) else os.path.expanduser(text)
-
-
-def run_files(location: str) -> list[RunFile]:
+def run_files(log_dir: Folder | RemoteFolder) -> list[RunFile]:
     """Each phase's files in the order in which TensorBoard reads them: by name."""
-    return _remote_files(location) if _URL.match(location) else _local_files(Path(location))
-
-
-def _local_files(folder: Path) -> list[RunFile]:
-    if (folder / RUNS_FOLDER).is_dir() or folder.resolve().name != RUNS_FOLDER:
-        folder /= RUNS_FOLDER
+    runs = log_dir / RUNS_FOLDER
     return [
-        RunFile(phase, path.stat().st_size, functools.partial(_open_local, path))
+        RunFile(phase, runs / phase, name)
         for phase in PHASES
-        for path in sorted((folder / phase).glob("*tfevents*"))
-        if path.is_file()
+        for name in (runs / phase).file_names()
+        if "tfevents" in name
     ]
 
 
-def _open_local(path: Path) -> BinaryIO:
-    return path.open("rb")
-
-
-def _remote_files(url: str) -> list[RunFile]:
-    filesystem, root = _filesystem(url)
-    filesystem.invalidate_cache()  # a run in progress has grown since the last listing
-    files = []
-    for phase in PHASES:
-        listing = filesystem.find(f"{root.rstrip('/')}/{RUNS_FOLDER}/{phase}", 1, detail=True)
-        files += [
-            RunFile(phase, entry["size"], functools.partial(filesystem.open, path, "rb"))
-            for path, entry in sorted(listing.items())
-            if "tfevents" in path.rpartition("/")[2]
-        ]
-    return files
-
-
-def _filesystem(url: str) -> tuple[Any, str]:
-    try:
-        import fsspec
-
-        return fsspec.core.url_to_fs(url)
-    except (ImportError, ValueError) as error:
-        raise bad_argument(
-            "log_dir",
-            "a local folder, or a URL that fsspec can open",
-            url,
-            f"Install fsspec and the driver for this scheme, or copy the folder here ({error}).",
-        ) from error
-
-
-def no_logs_error(location: str) -> ValueError:
+def no_logs_error(log_dir: Folder | RemoteFolder) -> ValueError:
     expected = f"a folder with event files in {RUNS_FOLDER}/<phase>"
-    return bad_argument("log_dir", expected, location, _what_to_try(location))
+    return bad_argument("log_dir", expected, str(log_dir), _what_to_try(log_dir))
 
 
-def _what_to_try(location: str) -> str:
+def _what_to_try(log_dir: Folder | RemoteFolder) -> str:
     advice = "Pass the `log_dir` that the callback was given, once it has logged a step."
-    if _URL.match(location):
+    if isinstance(log_dir, RemoteFolder):
         return advice
-    folder = Path(location)
-    if not folder.exists():
+    path = log_dir.path
+    if not path.is_dir():
         return f"There is no such folder. {advice}"
-    nearby = [found.parent for found in sorted(folder.glob(f"*/{RUNS_FOLDER}"))]
-    nearby += [above.parent for above in folder.resolve().parents[:2] if above.name == RUNS_FOLDER]
-    if with_logs := [str(other) for other in nearby if _local_files(other)]:
+    nearby = [*sorted(path.glob(f"*/{RUNS_FOLDER}")), path, path.parent]
+    parents = [runs.parent for runs in nearby if runs.name == RUNS_FOLDER]
+    if with_logs := [str(parent) for parent in parents if run_files(Folder(parent))]:
         return f"There are logs in {', '.join(map(repr, with_logs[:5]))}."
     return f"It holds no logs. {advice}"

@@ -1,13 +1,15 @@
 """Reading a log folder back."""
 
+import os
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from keras_activations.records import Finding
+from keras_activations.records import Finding, Record
 from keras_activations.report import files, layers, plots, table
 from keras_activations.report.history import History
 from keras_activations.report.progress import Progress
 from keras_activations.sinks import event_format
-from keras_activations.sinks.folders import LogDir
+from keras_activations.sinks.folders import LogDir, as_folder
 
 if TYPE_CHECKING:
     from keras_activations.report.page import Report
@@ -84,19 +86,24 @@ class Log:
 
 def load(log_dir: LogDir) -> Log:
     """Read what the callbacks wrote under `log_dir`, unsampled, also while training goes on."""
-    location = files.location_of(log_dir)
-    run_files = files.run_files(location)
+    folder = as_folder(log_dir)
     histories: dict[str, History] = {}
-    done = 0
-    with Progress("Reading logs", sum(run_file.size for run_file in run_files)) as progress:
-        for number, run_file in enumerate(run_files):
-            with run_file.open() as file:
-                for event in event_format.read_events(file):
-                    record = event_format.from_event(event, run_file.phase)
-                    if record.scalars or record.histograms or record.findings:
-                        histories.setdefault(record.phase, History()).add(record, number)
-                    progress.update(done + file.tell())
-            done += run_file.size
+    for file_number, record in _records(files.run_files(folder)):
+        if record.scalars or record.histograms or record.findings:
+            histories.setdefault(record.phase, History()).add(record, file_number)
     if not histories:
-        raise files.no_logs_error(location)
-    return Log(location, histories)
+        raise files.no_logs_error(folder)
+    return Log(str(folder), histories)
+
+
+def _records(run_files: list[files.RunFile]) -> Iterator[tuple[int, Record]]:
+    weights = [run_file.weight() for run_file in run_files]
+    done = 0
+    with Progress("Reading logs", sum(weights)) as progress:
+        for number, (phase, folder, name) in enumerate(run_files):
+            with folder.open_file(name) as file:
+                size = max(file.seek(0, os.SEEK_END), 1)
+                for event in event_format.read_events(file):
+                    yield number, event_format.from_event(event, phase)
+                    progress.update(done + weights[number] * file.tell() // size)
+            done += weights[number]

@@ -65,7 +65,7 @@ def _render(log: Log) -> str:
     findings = [[f.path, _label(f), f.kind, int(f.step)] for f in log.findings]
     index = json.dumps({**packed.contents, "findings": findings}, separators=(",", ":"))
     # Only the folder's own name: the page is for sharing, and the rest may be private.
-    name = Path(os.path.abspath(log.log_dir)).name
+    name = Path(log.log_dir).name
     return string.Template(_asset("page.html")).substitute(
         name=html.escape(name),
         summary=_summary(log, packed),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 OUTLIER_SHARE = 0.05  # of the steps; scales.js does the same for the page's axes
-LOGARITHMIC_FROM_DECADES = 1.5
+LOGARITHMIC_FROM_DECADES = 1.0
 SHARES = ("zero_fraction", "dead_fraction", "dormant_fraction", "saturated_fraction")
 
 

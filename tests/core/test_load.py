@@ -142,7 +142,6 @@ def test_keras_own_runs_are_ignored(tmp_path):
     foreign = event_format.frame(event_format.to_event(point(0, tag="epoch_loss")))
     (tmp_path / "train" / "events.out.tfevents.1").write_bytes(foreign)
     assert ka.load(tmp_path).scalars == {"train": {TAG: {0: 1.0}}}
-    assert ka.load(tmp_path / "activations").scalars == {"train": {TAG: {0: 1.0}}}
 
 
 def test_folders_without_logs_are_explained(tmp_path):
@@ -153,18 +152,16 @@ def test_folders_without_logs_are_explained(tmp_path):
     with pytest.raises(ValueError, match="a string or a path"):
         ka.load(None)
     write(tmp_path / "run_1", point(0))
-    for near_miss in (tmp_path, tmp_path / "run_1" / "activations" / "train"):
+    runs = tmp_path / "run_1" / "activations"
+    for near_miss in (tmp_path, runs, runs / "train"):
         with pytest.raises(ValueError, match=r"There are logs in '.*run_1'"):
             ka.load(near_miss)
 
 
 def test_a_url_is_read_through_fsspec(tmp_path):
     memory = pytest.importorskip("fsspec").filesystem("memory")
-    write(tmp_path, point(3))
     root = f"memory://{tmp_path.name}"
-    memory.pipe(
-        f"{root}/activations/train/events.out.tfevents.1", event_file(tmp_path).read_bytes()
-    )
+    write(root, point(3))
     try:
         assert ka.load(root).scalars == {"train": {TAG: {3: 1.0}}}
     finally:
