@@ -27,7 +27,7 @@ FINDINGS_FORMAT = 1
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
-_MARKDOWN_PUNCTUATION = re.compile(r"[^\w ,;%']|_")
+_MARKDOWN_PUNCTUATION = re.compile(r"[^\w ,;%']|_|\A ")
 
 
 def _checksum(data: bytes) -> int:

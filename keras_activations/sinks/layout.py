@@ -15,8 +15,8 @@ _CATEGORIES = {
     "output": ("Outputs", r"output_(?!grad_)[^/]*(?<!_grad)"),
     "input": ("Inputs", r"input_[^/]*(?<!_grad)"),
     "preactivation": ("Preactivations", r"preactivation_[^/]*"),
-    "output_grad": ("Output gradients", r"output_grad_[^/]*"),
-    "weight_grad": ("Weight gradients", r"[^/]*_grad"),
+    "output_grad": ("Output gradients", r"output_grad(?:_[^/]*)?"),
+    "weight_grad": ("Weight gradients", r"(?!output_grad(?:_[^/]*)?$)[^/]*_grad"),
 }
 
 

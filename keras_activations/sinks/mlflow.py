@@ -16,7 +16,7 @@ QUANTILES = {"min": 0, "p01": 0.01, "p25": 0.25, "p50": 0.5, "p75": 0.75, "p99":
 _LONGEST_NAME = 250
 _LONGEST_TAG_VALUE = 5000  # what every tracking store accepts
 # Other characters, and whatever would change if the name were read as a file's path.
-_REFUSED = re.compile(r"[^/\w.\- ]|(?<![^/])(?:\.\.?(?![^/])|/)|/\Z")
+_REFUSED = re.compile(r"[^/\w.\- ]|(?<![^/])(?:\.\.?(?![^/])|/)|/\Z|\A\.\.")
 
 
 class MLflow:

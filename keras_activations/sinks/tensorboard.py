@@ -45,7 +45,7 @@ class TensorBoard:
                 "later steps",
                 f"{run.folder} already holds later steps, up to {hidden}, and this run writes "
                 f"from step {record.step}: TensorBoard will hide the earlier run from there on. "
-                "Use a new `log_dir`, or pass `initial_step` to go on after it.",
+                "Use a new `log_dir`, or go on after that step (callbacks take `initial_step`).",
             )
         if run.write(record):
             self._warn_once(

@@ -1,0 +1,15 @@
+"""Real values out of plain JAX code. Needs neither Keras nor a Keras model."""
+
+try:
+    from keras_activations.backends.plain_jax_host_function import host_function
+    from keras_activations.backends.plain_jax_logger import ActivationLogger
+except ModuleNotFoundError as error:
+    if error.name != "jax":
+        raise
+    raise ModuleNotFoundError(
+        "`keras_activations.jax` needs JAX, which is not installed. Install the extra "
+        "`keras-activations[jax]`, or run `pip install jax`.",
+        name="jax",
+    ) from error
+
+__all__ = ["ActivationLogger", "host_function"]

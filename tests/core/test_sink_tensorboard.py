@@ -1,0 +1,292 @@
+import html
+import io
+import math
+import re
+import resource
+import shutil
+import struct
+import sys
+import uuid
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pytest
+from tensorboard import plugin_util
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.plugins.custom_scalar import layout_pb2
+from tensorboard.util.tensor_util import make_ndarray
+
+from keras_activations import ActivationWarning, Finding, Histogram, Record, sinks
+from keras_activations.sinks import event_file, event_format, layout
+from keras_activations.sinks.folders import as_folder
+from keras_activations.sinks.writer import Outlet
+
+TAG = "activations/max/dense/output_0"
+HISTOGRAM = Histogram(np.array([-1.0, 0.0, 2.5]), np.array([3, 2**40]))
+
+
+def record(step, phase="train"):
+    return Record(phase, step, 1000.0 + step, {TAG: step / 2}, {"dense/output": HISTOGRAM})
+
+
+def log(log_dir, records):
+    outlet = Outlet([sinks.TensorBoard(log_dir)])
+    for each in records:
+        outlet.write(each)
+    outlet.flush()
+    return outlet
+
+
+def points(log_dir, tag, phase="train"):
+    """Steps and values, as TensorBoard's own loader reads them."""
+    events = EventAccumulator(str(log_dir / "activations" / phase), {"tensors": 0}).Reload()
+    return [(event.step, make_ndarray(event.tensor_proto)) for event in events.Tensors(tag)]
+
+
+def steps(log_dir, tag=TAG, phase="train"):
+    return [step for step, _ in points(log_dir, tag, phase)]
+
+
+@pytest.fixture
+def url():
+    """A folder of fsspec's memory file system."""
+    name = f"memory://{uuid.uuid4().hex}"
+    yield name
+    fsspec.filesystem("memory").rm(name, recursive=True)
+
+
+def download(url, target):
+    fsspec.filesystem("memory").get(f"{url}/activations", f"{target}/activations", recursive=True)
+    return target
+
+
+def test_tensorboard_reads_scalars_and_histograms_by_phase(tmp_path):
+    log(tmp_path, [record(0), record(1), record(2, "validation"), record(2)])
+    assert points(tmp_path, TAG) == [(0, 0), (1, 0.5), (2, 1)]
+    ((step, buckets),) = points(tmp_path, "dense/output", "validation")
+    assert step == 2
+    assert buckets.tolist() == [[-1, 0, 3], [0, 2.5, 2**40]]
+
+
+def test_a_record_survives_the_event_format():
+    finding = Finding("nonfinite", "<input>", np.int64(3), np.float32("inf"), "*bad* input")
+    original = Record("test", 3, 12.5, {"a": 0.25, "b": -math.inf}, {"h": HISTOGRAM}, [finding])
+    file = io.BytesIO(event_format.frame(event_format.to_event(original)))
+    assert [event_format.from_event(e, "test") for e in event_format.read_events(file)] == [
+        original
+    ]
+
+
+def test_a_damaged_frame_is_skipped_and_a_cut_one_ends_the_file():
+    frames = [bytearray(event_format.frame(event_format.to_event(record(s)))) for s in range(4)]
+    frames[1][struct.calcsize("<QI") + 2] ^= 1
+    file = io.BytesIO(b"".join(frames)[:-3])
+    assert [event.step for event in event_format.read_events(file)] == [0, 2]
+    assert event_format.last_step(file) == 2
+
+
+def test_two_callbacks_share_a_file_and_a_tag_is_written_once_for_a_step(tmp_path):
+    first, second = (Outlet([sinks.TensorBoard(path)]) for path in (tmp_path, f"{tmp_path}/."))
+    for step in range(3):
+        dead = [Finding("dead", "dense", step, 1.0, "dead")]
+        first.write(Record("train", step, step, {TAG: 1.0}, findings=dead))
+        second.write(Record("train", step, step, {TAG: 1.0, "other": 2.0}, findings=dead))
+    second.flush()
+    assert len(list(tmp_path.rglob("*tfevents*"))) == 1
+    for tag in (TAG, "other", "findings/dead/dense"):
+        assert steps(tmp_path, tag) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("same_process", [True, False])
+def test_starting_below_the_last_step_warns_once(tmp_path, same_process):
+    earlier = log(tmp_path, [record(0), record(5), record(6, "validation")])
+    if not same_process:
+        shutil.copytree(tmp_path / "activations", tmp_path / "copy" / "activations")
+        tmp_path /= "copy"
+    with pytest.warns(ActivationWarning, match="later steps, up to 5, .* from step 2") as caught:
+        log(tmp_path, [record(2), record(3), record(4, "validation")])
+    earlier.flush()
+    assert len(caught) == 1
+
+
+def test_going_on_and_evaluating_twice_do_not_warn(tmp_path):
+    log(tmp_path, [record(0), Record("test", 1, 5.0, {TAG: 1.0})])
+    log(tmp_path, [Record("test", 1, 6.0, {TAG: 2.0}), record(1)])
+    assert steps(tmp_path) == [0, 1]
+    assert points(tmp_path, TAG, "test") == [(1, 1), (1, 2)]
+
+
+def test_a_new_pass_leaves_a_file_that_is_no_longer_the_newest(tmp_path):
+    earlier = log(tmp_path, [record(0)])
+    other_process = event_file.LocalEventFile(as_folder(tmp_path / "activations" / "train"))
+    other_process.append(event_format.frame(event_format.to_event(record(1))))
+    log(tmp_path, [record(2)])
+    earlier.flush()
+    assert steps(tmp_path) == [0, 1, 2]
+
+
+def test_a_deleted_folder_warns_once_and_logging_goes_on(tmp_path):
+    outlet = log(tmp_path / "logs", [record(0), record(1, "validation")])
+    shutil.rmtree(tmp_path / "logs")
+    with pytest.warns(ActivationWarning, match="was deleted") as caught:
+        for each in (record(1), record(2, "validation"), record(2)):
+            outlet.write(each)
+        outlet.flush()
+    assert len(caught) == 1
+    assert steps(tmp_path / "logs") == [1, 2]
+    assert steps(tmp_path / "logs", layout.TAG)
+
+
+@pytest.mark.parametrize("make_sink", [sinks.TensorBoard, sinks.JSONLines])
+def test_a_full_disk_leaves_no_half_entry(tmp_path, make_sink):
+    sink = make_sink(tmp_path / "log")
+    sink.write(record(0))
+    (file,) = (path for path in tmp_path.rglob("*") if path.is_file())
+    before = file.read_bytes()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    # The limit makes a write stop part-way, as a full disk does.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + 20, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            sink.write(record(1))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert file.read_bytes() == before
+
+
+def test_a_full_disk_warns_once_and_logging_resumes_when_there_is_room(tmp_path, monkeypatch):
+    def no_room(file, content):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(event_file, "append_whole", no_room)
+        outlet = Outlet([sinks.TensorBoard(tmp_path)])
+        outlet.write(record(0))
+        outlet.write(record(1))
+        with pytest.warns(ActivationWarning, match="No space left.* lost 4 points") as caught:
+            outlet.flush()
+    outlet.write(record(2))
+    outlet.flush()
+    assert len(caught) == 1
+    assert steps(tmp_path) == steps(tmp_path, layout.TAG) == [2]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "block_1/dense-2: 95% of units are dead (step 3).",
+        "<img src=x onerror=alert(1)> <input> &amp; &#42;",
+        "![a](http://example.test/a.png) [b](c) <http://example.test>",
+        "*a* __b__ `c` \\d a_b_c _e_",
+        "# title\n\n| a | b |\n|---|---|\n| 1 | 2 |",
+        "1. first",
+        "     indented",
+        "層 é ☃",
+    ],
+)
+def test_a_finding_is_shown_as_the_text_it_is(tmp_path, message):
+    log(tmp_path, [Record("train", 0, 0.0, findings=[Finding("dead", "d", 0, 1.0, message)])])
+    ((_, stored),) = points(tmp_path, "findings/dead/d")
+    shown = plugin_util.markdown_to_safe_html(stored.item())
+    assert re.findall("<[^>]*>", shown) == ["<p>", "</p>"]
+    assert html.unescape(shown[3:-4]).strip() == message.strip()
+
+
+def test_the_layout_puts_each_series_in_exactly_one_chart(tmp_path):
+    expected = {
+        "activations/max/a/b/output_0": ("Outputs", "max"),
+        "activations/max/input_block/output_logits": ("Outputs", "max"),
+        "activations/max_2/a/output_0": ("Outputs", "max_2"),
+        "activations/p(9.5)+/a/output_0": ("Outputs", "p(9.5)+"),
+        "activations/max/output_head/input_0": ("Inputs", "max"),
+        "activations/max/a/preactivation_0": ("Preactivations", "max"),
+        "activations/max/a/output_grad_0": ("Output gradients", "max"),
+        "activations/max/a/output_grad_x_grad": ("Output gradients", "max"),
+        "activations/max/a/kernel_grad": ("Weight gradients", "max"),
+        "activations/max/a/output_kernel_grad": ("Weight gradients", "max"),
+    }
+    log(tmp_path, [Record("train", s, s, {tag: 1.0}) for s, tag in enumerate(expected)])
+    stored = layout_pb2.Layout.FromString(points(tmp_path, layout.TAG)[-1][1].item())
+    for tag, place in expected.items():
+        assert [
+            (category.title, chart.title)
+            for category in stored.category
+            for chart in category.chart
+            if re.match(chart.multiline.tag[0], tag)
+        ] == [place]
+
+
+@pytest.mark.parametrize("file_bytes", [1, 2**20])
+def test_a_remote_folder_gets_whole_files(url, tmp_path, monkeypatch, file_bytes):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(event_file, "REMOTE_FILE_BYTES", file_bytes)
+    outlet = log(url, [record(0), record(1), record(2, "validation")])
+    outlet.write(record(2))
+    outlet.flush()
+    assert list(tmp_path.iterdir()) == []
+    assert len(fsspec.filesystem("memory").find(url)) == (3 if file_bytes == 1 else 2)
+    assert points(download(url, tmp_path), TAG) == [(0, 0), (1, 0.5), (2, 1)]
+    assert steps(tmp_path, phase="validation") == [2]
+
+
+def test_a_remote_folder_with_later_steps_warns(url):
+    earlier_process = sinks.TensorBoard(url)
+    earlier_process.write(record(9))
+    earlier_process.flush()
+    with pytest.warns(ActivationWarning, match=f"{url}/activations/train .* up to 9"):
+        log(url, [record(0)])
+
+
+def test_a_failed_upload_loses_only_its_own_points(url, tmp_path, monkeypatch):
+    def offline(*arguments, **options):
+        raise ConnectionError("offline")
+
+    outlet = log(url, [record(0)])
+    with monkeypatch.context() as patch:
+        patch.setattr(type(fsspec.filesystem("memory")), "pipe_file", offline)
+        with pytest.raises(ValueError, match=r"can be written to.*offline"):
+            as_folder(url).check_writable()
+        outlet.write(record(1))
+        with pytest.warns(ActivationWarning, match="offline.* lost 2 points"):
+            outlet.flush()
+    outlet.write(record(2))
+    outlet.flush()
+    assert steps(download(url, tmp_path)) == [0, 2]
+
+
+def test_a_file_is_written_below_a_url(url):
+    where = (as_folder(url + "/") / "guard").write_file("batch.npz", b"abc")
+    assert where == f"{url}/guard/batch.npz"
+    assert fsspec.filesystem("memory").cat_file(where) == b"abc"
+
+
+@pytest.mark.parametrize(
+    ("log_dir", "missing", "message"),
+    [
+        ("gs://bucket/logs", "fsspec", "Install `fsspec`"),
+        ("gs://bucket/logs", "gcsfs", "`gcsfs` for gs://"),
+        ("s3://bucket/logs", "s3fs", "`s3fs` for s3://"),
+        ("unheard-of://bucket", "gcsfs", "Protocol not known"),
+        (Path("gs://bucket/logs"), "gcsfs", "Pass a URL as a string"),
+        ("", "gcsfs", "a string or a path"),
+    ],
+)
+def test_an_unusable_url_is_refused_and_makes_no_folder(
+    tmp_path, monkeypatch, log_dir, missing, message
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, missing, None)
+    with pytest.raises(ValueError, match=message):
+        sinks.TensorBoard(log_dir)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_file_url_is_a_local_folder(tmp_path):
+    assert as_folder(f"file://{tmp_path}").path == tmp_path.resolve()
+
+
+def test_an_unwritable_folder_is_refused_before_any_record(tmp_path):
+    (tmp_path / "taken").touch()
+    with pytest.raises(ValueError, match="a folder that can be written to"):
+        Outlet([sinks.TensorBoard(tmp_path / "taken")])
