@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from keras_activations.backends.plain_jax_pieces import cut, join, must_cut
 from keras_activations.errors import bad_argument
 
 Function = Callable[[Any], Any]
@@ -122,12 +123,11 @@ def _rule_on_host(rule: Callable[..., Any], title: str, like: Any, *arguments: A
 def _call_on_host(
     function: Callable[..., Any], title: str, advice: str, result: Any, *arguments: Any
 ) -> Any:
-    rank = arguments[0].ndim
+    shapes = [argument.shape for argument in arguments]
 
-    def run(*values: Any) -> np.ndarray:
-        # Copies: the function may change them, and must not meet JAX's array type.
-        arrays = [np.array(value) for value in values]
-        batch_shape = arrays[0].shape[: arrays[0].ndim - rank]
+    def run(*pieces: list[Any]) -> np.ndarray:
+        arrays = list(map(join, pieces, shapes))
+        batch_shape = arrays[0].shape[: arrays[0].ndim - len(shapes[0])]
         results = np.empty(batch_shape + result.shape, result.dtype)
         for index in np.ndindex(batch_shape):
             returned = np.asarray(function(*(array[(*index, ...)] for array in arrays)))
@@ -139,8 +139,9 @@ def _call_on_host(
             results[index] = returned
         return results
 
-    # One trip to the host for a whole `vmap`, and the loop there, where it is cheap.
-    return jax.pure_callback(run, result, *arguments, vmap_method="broadcast_all")
+    # One trip to the host for a whole `vmap`, unless that would make the pieces large again.
+    method = "sequential" if must_cut() else "broadcast_all"
+    return jax.pure_callback(run, result, *map(cut, arguments), vmap_method=method)
 
 
 @functools.cache

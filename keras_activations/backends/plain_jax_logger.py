@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from keras_activations import errors, tags
+from keras_activations.backends.plain_jax_pieces import cut
 from keras_activations.backends.plain_jax_store import ArrayStore
 from keras_activations.records import Record
 from keras_activations.sinks import Sink, TensorBoard
@@ -164,8 +165,8 @@ class ActivationLogger:
         return notice
 
 
-def _sender(receive: Callable[[Any], None], ordered: bool) -> Callable[[Any], Any]:
-    """A function that hands its argument to `receive` on the host.
+def _sender(receive: Callable[..., None], ordered: bool) -> Callable[[Any], Any]:
+    """A function that hands its argument to `receive(shape, pieces)` on the host.
 
     `jax.debug.callback` alone fires once for each example under `vmap`, and again when
     `jax.checkpoint` recomputes. Inside `custom_vmap` it does neither.
@@ -173,7 +174,7 @@ def _sender(receive: Callable[[Any], None], ordered: bool) -> Callable[[Any], An
 
     @jax.custom_batching.custom_vmap
     def send(value: Any) -> tuple[()]:
-        jax.debug.callback(receive, value, ordered=ordered)
+        jax.debug.callback(functools.partial(receive, value.shape), cut(value), ordered=ordered)
         return ()
 
     @send.def_vmap

@@ -2,9 +2,12 @@
 
 import collections
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+
+from keras_activations.backends.plain_jax_pieces import join
 
 
 class ArrayStore:
@@ -19,23 +22,23 @@ class ArrayStore:
         self._cause: str | None = None
         self._told = False
 
-    def add(self, name: str, value: Any) -> None:
+    def add(self, name: str, shape: tuple[int, ...], pieces: Sequence[Any]) -> None:
         """Never raises and runs no JAX operation: one fails the step, the other can hang it."""
         with self._lock:
             # Nothing is kept after the first loss, so that no list has a gap in it.
             if self._cause is None:
                 try:
-                    self._cause = self._keep(name, value)
+                    self._cause = self._keep(name, shape, pieces)
                 except Exception as error:
                     self._cause = f"could not copy a value ({type(error).__name__}: {error})"
             if self._cause is not None:
                 self._dropped[name] += 1
 
-    def _keep(self, name: str, value: Any) -> str | None:
+    def _keep(self, name: str, shape: tuple[int, ...], pieces: Sequence[Any]) -> str | None:
         """Returns the reason when the value is not kept."""
-        if self._bytes + value.nbytes > self._max_bytes:
+        if self._bytes + sum(piece.nbytes for piece in pieces) > self._max_bytes:
             return f"reached its limit of max_bytes={self._max_bytes:,}"
-        array = np.array(value)  # a copy: the step goes on to reuse the buffer
+        array = join(pieces, shape)
         self._arrays.setdefault(name, []).append(array)
         self._bytes += array.nbytes
         return None

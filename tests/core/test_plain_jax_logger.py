@@ -262,6 +262,26 @@ print(point.step, point.value, len(events.Tensors("h/output")))
     assert run_python(code, tmp_path, **devices) == "[0. 2. 4. 6.]\n3 3.0 1"
 
 
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cannot limit the cores")
+def test_large_arrays_arrive_on_a_machine_with_one_core():
+    code = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import jax, jax.numpy as jnp, numpy as np
+from keras_activations.jax import ActivationLogger, host_function
+
+logger = ActivationLogger()
+flip = host_function(np.flipud, vjp=lambda x, cotangent: np.flipud(cotangent))
+loss = lambda x: (logger("h", flip(x @ jnp.eye(256))) ** 2).sum() / 2
+step = jax.jit(jax.vmap(jax.grad(loss)))
+x = np.arange(2 * 130 * 256, dtype="float32").reshape(2, 130, 256)
+gradients = [step(x) for _ in range(30)]
+print(sum(np.array_equal(h, x[:, ::-1]) for h in logger.activations["h"]))
+print(sum(np.array_equal(gradient, x) for gradient in gradients))
+"""
+    assert run_python(code, JAX_PLATFORMS="cpu") == "30\n30"
+
+
 def test_missing_jax_names_the_extra():
     code = """
 import sys
