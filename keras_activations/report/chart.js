@@ -18,7 +18,7 @@ function drawChart(host, { width, height }, { phase, rows, stat, axis, steps, be
       shape("text", { class: "tick", x: left - 6, y: y(tick) + 4, "text-anchor": "end" }, formatValue(tick, 5)),
     );
   }
-  const stepTicks = steps[0] === steps[1] ? [steps[0]] : roundTicks(...steps, Math.max(2, (right - left) / 70), 1);
+  const stepTicks = steps[0] === steps[1] ? [steps[0]] : roundTicks(...steps, Math.max(2, (right - left) / (steps[1] < 1000 ? 45 : 70)), 1);
   for (const tick of stepTicks) {
     const anchor = stepX(tick) > right - 14 ? "end" : "middle";
     const label = stepTicks.length > 1 ? formatStep(tick) : `step ${formatStep(tick)}`;

@@ -19,7 +19,7 @@ def distribution(
     ax: Any, title: str, phases: dict[str, dict[int, Histogram]], full_range: bool
 ) -> Any:
     ax = ax or _new_axes(4)
-    drawn = {}
+    drawn: dict[str, tuple[np.ndarray, np.ndarray]] = {}
     for phase, series in phases.items():
         steps, rows = np.array(list(series)), bands.percentiles(series.values())
         color = COLORS[phase]
