@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from keras_activations.after_import import import_after
 from keras_activations.errors import ActivationWarning, NonFiniteError
 from keras_activations.records import Batch, Finding, Histogram, Record
 
@@ -47,6 +48,9 @@ _HOMES = {
     "Log": "report.log",
     "load": "report.log",
 }
+
+# A model saved with our metric loads only once Keras knows the class.
+import_after("keras", f"{__name__}.callbacks.metric")
 
 
 def __getattr__(name: str) -> Any:

@@ -52,3 +52,8 @@ def whole_number(name: str, value: object, minimum: int, fix: str) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise bad_argument(name, f"an integer of at least {minimum}", value, fix)
     return int(value)
+
+
+def describe(error: BaseException) -> str:
+    """Short enough for a warning; frameworks put whole tracebacks into their messages."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"

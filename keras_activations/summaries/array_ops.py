@@ -15,7 +15,7 @@ class ArrayOps:
     xp: Any = np
 
     def dtype(self, x: Any) -> str:
-        return str(x.dtype)
+        return "float32" if x.dtype == np.float32 else str(x.dtype)  # str() takes microseconds
 
     def shape(self, x: Any) -> Sequence[Any]:
         return x.shape

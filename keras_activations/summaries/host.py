@@ -1,19 +1,99 @@
 """Summaries of arrays that are already in host memory."""
 
+import functools
+import importlib.util
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
 import numpy as np
 
+from keras_activations import errors
 from keras_activations.summaries import reduce
 from keras_activations.summaries.array_ops import ArrayOps
 from keras_activations.summaries.needs import Needs
-from keras_activations.summaries.summary import Summary
+from keras_activations.summaries.summary import Summary, merge
 
 _NUMPY = ArrayOps()
+# Below this many values, waking another thread costs more than it saves.
+_VALUES_FOR_A_THREAD = 1 << 18
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+_THREADS = min(_CORES or 1, 4)
+_helpers = ThreadPoolExecutor(max(_THREADS - 1, 1), thread_name_prefix="keras-activations-kernel")
+
+
+class Job(NamedTuple):
+    values: np.ndarray
+    needs: Needs
+    axis: int = -1  # the feature axis
+    mask: np.ndarray | None = None  # over the leading axes; False marks padding
+
+
+@functools.cache
+def _kernel() -> Callable[[np.ndarray, Needs], Summary | None] | None:
+    if importlib.util.find_spec("numba") is None:
+        return None
+    try:
+        from keras_activations.summaries.fast.summarize import summarize
+    except Exception as error:
+        errors.warn(f"Numba is installed but unusable ({errors.describe(error)}); going without.")
+        return None
+    return summarize
+
+
+def has_kernel() -> bool:
+    return _kernel() is not None
 
 
 def summarize(
     values: np.ndarray, needs: Needs, axis: int = -1, mask: np.ndarray | None = None
 ) -> Summary:
-    """`axis` is the feature axis. `mask` covers the leading axes; False marks padding."""
-    x, kept_rows = reduce.as_rows(_NUMPY, values, axis, mask)
+    return summarize_all([Job(values, needs, axis, mask)])[0]
+
+
+def summarize_all(jobs: Sequence[Job]) -> list[Summary]:
+    size = sum(job.values.size for job in jobs)
+    threads = min(_THREADS, size // _VALUES_FOR_A_THREAD)
+    if threads < 2 or not has_kernel() or any(job.needs.functions for job in jobs):
+        return [_summarize_rows(_rows(job), job.needs) for job in jobs]
+    shares = _equal_shares(jobs, size, threads)
+
+    def work(share: list[tuple[int, np.ndarray]]) -> list[tuple[int, Summary]]:
+        return [(at, _summarize_rows(rows, jobs[at].needs)) for at, rows in share]
+
+    others = [_helpers.submit(work, share) for share in shares[1:]]
+    parts: list[list[Summary]] = [[] for _ in jobs]
+    for done in [work(shares[0]), *(other.result() for other in others)]:
+        for at, summary in done:
+            parts[at].append(summary)
+    return [merge(pieces, job.needs.bins) for job, pieces in zip(jobs, parts, strict=True)]
+
+
+def _equal_shares(jobs: Sequence[Job], size: int, count: int) -> list[list[tuple[int, np.ndarray]]]:
+    """Rows for each thread, with the job's index. A tensor is cut only where a share is full."""
+    shares: list[list[tuple[int, np.ndarray]]] = [[]]
+    room = size // count
+    for at, job in enumerate(jobs):
+        rows = _rows(job)
+        while rows.size > room and len(shares) < count:
+            cut = room // rows.shape[1]
+            shares[-1].append((at, rows[:cut]))
+            shares.append([])
+            rows, room = rows[cut:], size // count
+        shares[-1].append((at, rows))
+        room -= rows.size
+    return shares
+
+
+def _rows(job: Job) -> np.ndarray:
+    rows, kept = reduce.as_rows(_NUMPY, job.values, job.axis, job.mask)
+    return rows if kept is None else rows[kept]
+
+
+def _summarize_rows(rows: np.ndarray, needs: Needs) -> Summary:
+    kernel = _kernel()
+    if kernel is not None and (summary := kernel(rows, needs)) is not None:
+        return summary
     with np.errstate(all="ignore"):
-        return reduce.unpack(*reduce.reduce(_NUMPY, x, kept_rows, needs))[0]
+        return reduce.unpack(*reduce.reduce(_NUMPY, rows, None, needs))[0]

@@ -53,7 +53,7 @@ def merge(summaries: Sequence[Summary], bins: int) -> Summary:
         values = [part.totals.get(name) for part in parts]
         # Units cannot be told apart when their number changes from batch to batch.
         if all(value is not None for value in values) and len(set(map(_length, values))) == 1:
-            merged.totals[name] = sum(values)  # type: ignore[arg-type]
+            merged.totals[name] = sum(values)
     counted = [part for part in parts if part.finite]
     found = [part.grid for part in counted if part.grid is not None]
     if bins and found and len(found) == len(counted):

@@ -1,0 +1,1 @@
+"""How values leave a step on each framework. Importing this package loads none of them."""

@@ -1,0 +1,1 @@
+"""JAX: values leave a step among its results, and inner traces by callback."""

@@ -1,0 +1,99 @@
+"""JAX's arrays."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.experimental.sparse import JAXSparse
+
+from keras_activations.backends import protocol
+from keras_activations.summaries.needs import Needs
+from keras_activations.summaries.reduce import Packing, reduce
+
+
+class Tensors(protocol.Tensors):
+    xp = jnp
+    probes_rnn_cell = False
+
+    def cast(self, x: Any, dtype: str) -> Any:
+        return x.astype(dtype)
+
+    def bincount(self, indices: Any, length: int) -> Any:
+        return jnp.zeros(length, jnp.int32).at[indices].add(1, mode="promise_in_bounds")
+
+    def bitcast(self, x: Any, dtype: str) -> Any:
+        return jax.lax.bitcast_convert_type(x, dtype)
+
+    def call(self, function: Callable[[Any], Any], x: Any) -> Any:
+        return function(x)
+
+    def reduce(self, x: Any, kept_rows: Any, needs: Needs) -> tuple[Any, Packing]:
+        if needs.functions:  # a user's function may rely on running eagerly when the model does
+            return super().reduce(x, kept_rows, needs)
+        words, static = _compiled_reduction(self, x, kept_rows, needs)
+        return words, static.packing
+
+    def is_tensor(self, x: Any) -> bool:
+        return isinstance(x, jax.Array | JAXSparse)
+
+    def is_float(self, x: Any) -> bool:
+        return bool(jnp.issubdtype(x.dtype, jnp.floating))
+
+    def values(self, x: Any) -> Any:
+        return None if isinstance(x, JAXSparse) else jax.lax.stop_gradient(x)
+
+    def frozen(self, x: Any) -> Any:
+        return jax.lax.stop_gradient(x.todense() if isinstance(x, JAXSparse) else x)
+
+    def host_view(self, x: Any) -> np.ndarray | None:
+        return None if isinstance(x, jax.core.Tracer) or not self.on_cpu() else np.asarray(x)
+
+    def to_numpy(self, x: Any) -> np.ndarray:
+        return np.array(local_rows(x.todense() if isinstance(x, JAXSparse) else x))
+
+    def tap(self, x: Any, receive: Callable[[Any], None]) -> Any:
+        if isinstance(x, JAXSparse):
+            return x
+
+        @jax.custom_vjp
+        def identity(value: Any) -> Any:
+            return value
+
+        def backward(_: None, gradient: Any) -> tuple[Any]:
+            if isinstance(gradient, SymbolicZero):  # the loss does not depend on it
+                return (None,)
+            receive(gradient)
+            return (gradient,)
+
+        identity.defvjp(lambda primal: (primal.value, None), backward, symbolic_zeros=True)
+        return identity(x)
+
+    def on_cpu(self) -> bool:
+        return jax.default_backend() == "cpu" and keras.distribution.distribution() is None
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Static:
+    packing: Packing
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def _compiled_reduction(ops: Tensors, x: Any, kept_rows: Any, needs: Needs) -> tuple[Any, _Static]:
+    """Traced once for each shape, however many layers have it."""
+    words, packing = reduce(ops, x, kept_rows, needs)
+    return words, _Static(packing)
+
+
+def local_rows(x: Any) -> np.ndarray:
+    """Of an array whose first axis may be spread over processes."""
+    if not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated:
+        return np.asarray(x)
+    by_first_row = {shard.index[0].start or 0: shard for shard in x.addressable_shards}
+    return np.concatenate([np.asarray(by_first_row[row].data) for row in sorted(by_first_row)])

@@ -1,0 +1,95 @@
+"""Every private Keras name that the package uses. `test_keras_private.py` checks each."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras.src import backend as _backend
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.trainers.data_adapters import data_adapter_utils as _data
+
+try:
+    from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+except ImportError:
+    from keras.src.backend import get_keras_mask, set_keras_mask
+
+__all__ = ["get_keras_mask", "in_symbolic_scope", "set_keras_mask"]
+
+# Newer versions hand a JAX step function its whole group as one item: stacked, or in this list.
+UnstackedGroup: Any = getattr(_data, "PartialBatchList", None)
+
+# What TensorFlow's softmax and sigmoid leave on their result for the loss to use instead.
+LOGITS_ATTRIBUTE = "_keras_logits"
+
+_JAX_STATE = {
+    "train": ("trainable", "non_trainable", "optimizer", "metrics"),
+    "test": ("trainable", "non_trainable", "metrics"),
+    "predict": ("trainable", "non_trainable"),
+}
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    if isinstance(layer, keras.Sequential):  # it also tracks a Functional copy of itself
+        return list(layer.layers)
+    in_graph_order = layer.layers if isinstance(layer, keras.Model) else []
+    return list({id(child): child for child in [*in_graph_order, *layer._layers]}.values())
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def uses_remat(layer: keras.Layer) -> bool:
+    return bool(getattr(layer, "_remat_mode", None))
+
+
+def batches_applied(optimizer: Any) -> int:
+    """Unlike `optimizer.iterations`, this counts batches under gradient accumulation."""
+    counter = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_iterations", None)
+    return 0 if counter is None else int(keras.ops.convert_to_numpy(counter.value))
+
+
+def built_for(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """The weights that gradients belong to when the optimizer is given none."""
+    return list(optimizer._trainable_variables)
+
+
+def compiled_metrics(model: keras.Model) -> list[Any]:
+    """As given to `compile`; `model.metrics` hides them until the first batch."""
+    container = model._compile_metrics
+    given = [] if container is None else [container._user_metrics, container._user_weighted_metrics]
+    return [*keras.tree.flatten(given), *model.metrics]
+
+
+def eager_settings(model: keras.Model) -> list[tuple[Any, str, Any]]:
+    return [(model, "_run_eagerly", True), (model, "_jit_compile", False)]
+
+
+def build_symbolically(model: keras.Model, x: Any) -> None:
+    """Build as the JAX and PyTorch trainers do, without computing or drawing random numbers."""
+    _backend.compute_output_spec(model, x)
+
+
+def jax_state_variables(model: keras.Model, mode: str) -> list[list[keras.Variable]]:
+    """The variables behind the state that a JAX step function takes and returns."""
+    return [
+        model.optimizer.variables if part == "optimizer" else getattr(model, f"{part}_variables")
+        for part in _JAX_STATE[mode]
+    ]
+
+
+def put_jax_state(model: keras.Model, variables: Sequence[Any], state: Sequence[Any]) -> None:
+    """Make the variables hold the state. `assign` would cost more than a small model's step."""
+    for group, values in zip(variables, state, strict=True):
+        for variable, value in zip(group, values, strict=True):
+            variable._value = value
+    vars(model)["_jax_state_synced"] = True
+
+
+def take_jax_state(variables: Sequence[Any]) -> tuple[list[Any], ...]:
+    return tuple([variable._value for variable in group] for group in variables)
+
+
+def resume_jax_loop(model: keras.Model) -> None:
+    """Tell the trainer that the state it gets back from the step is the one that counts."""
+    vars(model)["_jax_state_synced"] = False

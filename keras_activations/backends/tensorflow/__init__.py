@@ -1,0 +1,1 @@
+"""TensorFlow: values leave a step through variables."""

@@ -1,0 +1,130 @@
+"""TensorFlow's step functions."""
+
+import itertools
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_activations.backends import keras_private, protocol
+from keras_activations.backends.protocol import Shipment
+from keras_activations.backends.tensorflow import variables
+from keras_activations.backends.tensorflow.export import Port
+from keras_activations.backends.tensorflow.tensors import replica_index
+
+
+class StepCall(protocol.StepCall):
+    def batches(self) -> Iterator[Any]:
+        return itertools.islice(self.args[0], self.model.steps_per_execution)
+
+    def call_with(self, function: Callable[..., Any], batch: Any) -> Any:
+        return function([batch] if self.mode == "predict" else iter([batch]))
+
+    def run_plain(self, function: Callable[..., Any], batch: Any) -> None:
+        self.results.append(self.call_with(function, batch))
+
+    def run_whole(self, function: Callable[..., Any]) -> tuple[Any, int] | None:
+        # The graph draws its own batches, so only the optimizer can tell how many there were.
+        optimizer = self.model.optimizer
+        counts_every_batch = (
+            type(self.model).train_step is keras.Model.train_step
+            and not isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+            and self.model.trainable_weights
+        )
+        if not counts_every_batch:
+            return None
+        before = keras_private.batches_applied(optimizer)
+        return function(*self.args), keras_private.batches_applied(optimizer) - before
+
+    def build(self, x: Any) -> None:
+        def placeholder(leaf: Any) -> Any:
+            if not isinstance(leaf, tf.Tensor):
+                return leaf
+            return keras.KerasTensor(tuple(leaf.shape), leaf.dtype.name)
+
+        if not self.model.built:
+            keras_private.build_symbolically(self.model, keras.tree.map_structure(placeholder, x))
+
+    def _copy(self, value: Any) -> Any:
+        return tf.identity(value)
+
+
+class SecondStep(protocol.SecondStep):
+    def make_step(self) -> Callable[..., Any]:
+        self._traces: list[tuple[Port, Any]] = []
+        # Which of the traces ran is known only to the graph, so each replica has it say so.
+        self._trace_that_ran: dict[int, Any] = {}
+        self._eager_runs: dict[int, tuple[Port, Any]] = {}
+        self._returns_exports = self.compiled
+
+        @tf.autograph.experimental.do_not_convert
+        def step(data: Any) -> Any:
+            port, replica = Port(), replica_index()
+            result, manifest = self.record(port, lambda: self.original(data), data)
+            exports = port.results
+            port.close()
+            if tf.executing_eagerly():
+                self._eager_runs[replica] = port, manifest
+            else:
+                if replica not in self._trace_that_ran:
+                    self._trace_that_ran[replica] = variables.new_variable(tf.int64, [], None)
+                self._trace_that_ran[replica].assign(len(self._traces), read_value=False)
+                self._traces.append((port, manifest))
+                self.traced = True
+            return (result, exports) if self._returns_exports else result
+
+        return step
+
+    def run(self, call: StepCall, batch: Any) -> Callable[[], list[Shipment]]:
+        self.traced = False
+        with self.step_in_place():
+            result = call.call_with(self.function, batch)
+        result, exports = result if self._returns_exports else (result, [])
+        call.results.append(result)
+
+        def fetch() -> list[Shipment]:
+            ran, self._eager_runs = self._eager_runs, {}
+            ran = ran or {r: self._traces[v.numpy()] for r, v in self._trace_that_ran.items()}
+            in_order = (ran[replica] for replica in sorted(ran))
+            return [Shipment(manifest, port.parcels(exports)) for port, manifest in in_order]
+
+        return fetch
+
+    def can_retry(self, call: StepCall, error: Exception) -> bool:
+        # An XLA step changes its variables all at once, at its end.
+        return self.compiled and self.traced and isinstance(error, tf.errors.OpError)
+
+
+class Processes(protocol.Processes):
+    def __init__(self, model: keras.Model) -> None:
+        super().__init__(model)
+        self._strategy = strategy = model.distribute_strategy
+        self._replicas_each = len(strategy.extended.worker_devices) if _shared(strategy) else 0
+        if self._replicas_each:
+            resolver = strategy.cluster_resolver
+            after_chief = resolver.task_type != "chief" and "chief" in resolver.cluster_spec().jobs
+            self.index = int(resolver.task_id) + after_chief
+
+    def gather(self, value: Any) -> list[Any]:
+        if not self._replicas_each:
+            return [value]
+        content = pickle.dumps(value)
+        words = np.frombuffer(content + bytes(-len(content) % 8), np.int64)
+        message = tf.constant(np.append(len(words), words))
+        each_replica = self._strategy.experimental_distribute_values_from_function(
+            lambda _: message
+        )
+        stream, messages = self._strategy.gather(each_replica, axis=0).numpy(), []
+        while len(stream):
+            messages.append(stream[1 : 1 + stream[0]])
+            stream = stream[1 + stream[0] :]
+        return [pickle.loads(words.tobytes()) for words in messages[:: self._replicas_each]]
+
+
+def _shared(strategy: Any) -> bool:
+    return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy) and (
+        strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
+    )

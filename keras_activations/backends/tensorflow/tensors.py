@@ -1,0 +1,202 @@
+"""TensorFlow's tensors."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_activations.backends import keras_private, protocol
+from keras_activations.summaries.needs import Needs
+from keras_activations.summaries.reduce import Packing, reduce
+
+
+def under_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def _log2(x: Any) -> Any:
+    return tf.math.log(x) / math.log(2)
+
+
+class Tensors(protocol.Tensors):
+    xp = SimpleNamespace(
+        abs=tf.abs,
+        floor=tf.floor,
+        isfinite=tf.math.is_finite,
+        log2=_log2,
+        maximum=tf.maximum,
+        minimum=tf.minimum,
+        sqrt=tf.sqrt,
+        where=tf.where,
+    )
+
+    def dtype(self, x: Any) -> str:
+        return str(x.dtype.name)
+
+    def shape(self, x: Any) -> Sequence[Any]:
+        return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
+
+    def cast(self, x: Any, dtype: str) -> Any:
+        return tf.cast(x, dtype)
+
+    def constant(self, value: Any, like: Any) -> Any:
+        return tf.cast(value, like.dtype) if tf.is_tensor(value) else tf.constant(value, like.dtype)
+
+    def reshape(self, x: Any, shape: Sequence[Any]) -> Any:
+        return tf.reshape(x, shape)
+
+    def move_to_end(self, x: Any, axis: int) -> Any:
+        order = list(range(len(x.shape)))
+        order.append(order.pop(axis))
+        return tf.transpose(x, order)
+
+    def row_mask(self, mask: Any, x: Any) -> Any:
+        rank, shape = len(mask.shape), tf.shape(x)
+        marked, rows_each = tf.reduce_prod(shape[:rank]), tf.reduce_prod(shape[rank:-1])
+        # Sizes may be unknown until the step runs, and a mask that does not fit must not stop it.
+        fits = tf.reduce_all(tf.shape(mask) == shape[:rank])
+        flags = tf.concat([tf.reshape(mask, [-1]), tf.ones([marked], tf.bool)], 0)[:marked] | ~fits
+        return tf.reshape(tf.broadcast_to(flags[:, None], [marked, rows_each]), [-1])
+
+    def sum(self, x: Any, axis: int | None = None) -> Any:
+        return tf.reduce_sum(x, axis)
+
+    def max(self, x: Any, axis: int | None = None) -> Any:
+        return tf.reduce_max(x, axis)
+
+    def min(self, x: Any, axis: int | None = None) -> Any:
+        return tf.reduce_min(x, axis)
+
+    def bincount(self, indices: Any, length: int) -> Any:
+        flat = tf.reshape(indices, [-1])
+        # DenseBincount is the faster on a CPU, but refuses to run on a GPU in deterministic mode.
+        if under_xla() or not self.on_cpu():
+            return tf.math.unsorted_segment_sum(tf.ones_like(flat), flat, length)
+        no_weights = tf.zeros([0], tf.int32)
+        counts = tf.raw_ops.DenseBincount(input=flat, size=length, weights=no_weights)
+        return tf.ensure_shape(counts, [length])
+
+    def bitcast(self, x: Any, dtype: str) -> Any:
+        return tf.bitcast(x, dtype)
+
+    def concatenate(self, vectors: Sequence[Any]) -> Any:
+        return tf.concat(vectors, 0)
+
+    def call(self, function: Callable[[Any], Any], x: Any) -> Any:
+        return function(x)
+
+    def reduce(self, x: Any, kept_rows: Any, needs: Needs) -> tuple[Any, Packing]:
+        if tf.executing_eagerly() or needs.functions:
+            return super().reduce(x, kept_rows, needs)
+        arrays = [x] if kept_rows is None else [x, kept_rows]
+        specs = tuple(tf.TensorSpec(array.shape, array.dtype) for array in arrays)
+        function, packing = _traced_reduction(self, specs, needs, under_xla())
+        return function(*arrays), packing
+
+    def count_nonfinite(self, x: Any) -> Any:
+        count = super().count_nonfinite
+        if under_xla() or not self.on_cpu():
+            return count(x)
+        # A finite sum, the usual case, settles it in one pass instead of four.
+        return tf.cond(tf.math.is_finite(tf.reduce_sum(x)), lambda: 0, lambda: count(x))
+
+    def is_tensor(self, x: Any) -> bool:
+        return bool(tf.is_tensor(x))
+
+    def is_float(self, x: Any) -> bool:
+        return bool(x.dtype.is_floating)
+
+    def values(self, x: Any) -> Any:
+        if isinstance(x, tf.SparseTensor):
+            return None
+        x = x.flat_values if isinstance(x, tf.RaggedTensor) else tf.convert_to_tensor(x)
+        if x.shape.rank is None:
+            x = tf.reshape(x, [-1, tf.concat([[1], tf.shape(x)[1:]], 0)[-1]])
+        return tf.stop_gradient(x)
+
+    def frozen(self, x: Any) -> Any:
+        if isinstance(x, tf.SparseTensor):
+            x = tf.sparse.to_dense(tf.sparse.reorder(x))
+        return tf.stop_gradient(x.to_tensor() if isinstance(x, tf.RaggedTensor) else x)
+
+    def host_view(self, x: Any) -> np.ndarray | None:
+        return view(x) if tf.executing_eagerly() and "CPU" in x.device else None
+
+    def to_numpy(self, x: Any) -> np.ndarray:
+        if isinstance(x, tf.distribute.DistributedValues):
+            parts = tf.distribute.get_strategy().experimental_local_results(x)
+            return np.concatenate([self.to_numpy(part) for part in parts])
+        return np.asarray((x if isinstance(x, tf.Tensor) else self.frozen(x)).numpy())
+
+    def tap(self, x: Any, receive: Callable[[Any], None]) -> Any:
+        if not isinstance(x, tf.Tensor) or _is_bare_probability(x):
+            return x
+
+        @tf.custom_gradient
+        def identity(value: Any) -> Any:
+            def backward(gradient: Any) -> Any:
+                if gradient is not None:
+                    receive(gradient)
+                return gradient
+
+            return tf.identity(value), backward
+
+        tapped = identity(x)
+        if (logits := getattr(x, keras_private.LOGITS_ATTRIBUTE, None)) is not None:
+            setattr(tapped, keras_private.LOGITS_ATTRIBUTE, logits)
+        return tapped
+
+    def why_no_gradient(self, x: Any) -> str | None:
+        if not isinstance(x, tf.Tensor):
+            return "it is ragged or sparse"
+        if hasattr(x, keras_private.LOGITS_ATTRIBUTE) or _is_bare_probability(x):
+            return "TensorFlow's cross-entropy bypasses a softmax or sigmoid and uses its logits"
+        return None
+
+    def on_cpu(self) -> bool:
+        return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
+
+    def global_weight_gradient(self, gradient: Any) -> Any:
+        replica = tf.distribute.get_replica_context()
+        if replica is None or replica.num_replicas_in_sync == 1:
+            return gradient
+        total = replica.all_reduce("SUM", gradient)
+        return total if replica_index() == 0 else None
+
+
+@functools.lru_cache(maxsize=256)
+def _traced_reduction(ops: Tensors, specs: Any, needs: Needs, xla: bool) -> tuple[Any, Packing]:
+    """Tracing a reduction takes a tenth of a second, and a deep network repeats a few shapes."""
+    packings = []
+
+    def words(x: Any, kept_rows: Any = None) -> Any:
+        vector, packing = reduce(ops, x, kept_rows, needs)
+        packings.append(packing)
+        return vector
+
+    return tf.function(words, autograph=False).get_concrete_function(*specs), packings[0]
+
+
+def replica_index() -> int:
+    """Counted over all workers."""
+    replica = tf.distribute.get_replica_context()
+    if replica is None or replica.num_replicas_in_sync == 1:
+        return 0
+    return int(tf.get_static_value(replica.replica_id_in_sync_group))
+
+
+def view(x: Any) -> np.ndarray:
+    """An eager tensor in NumPy; `x.numpy()` always copies."""
+    if x.dtype in (tf.float32, tf.float64, tf.float16) and "CPU" in x.device:
+        return np.asarray(memoryview(x))
+    return np.asarray(x.numpy())
+
+
+def _is_bare_probability(x: Any) -> bool:
+    """Keras' losses recognize these by their operation, so a tap would change the loss."""
+    unmarked = tf.is_symbolic_tensor(x) and not hasattr(x, keras_private.LOGITS_ATTRIBUTE)
+    return bool(unmarked and x.op.type in ("Softmax", "Sigmoid"))

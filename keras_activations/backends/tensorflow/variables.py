@@ -1,0 +1,67 @@
+"""Variables that a graph writes and the host reads."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+
+def new_variable(dtype: Any, shape: Any = None, size: int | None = 0) -> Any:
+    """A plain variable of `size` zeros (None: a scalar), for the replica that is being traced.
+
+    Graphs and distribution scopes are per thread, so another thread is outside all of them.
+    """
+    device = tf.constant(0).device or None
+
+    def make() -> Any:
+        with tf.device(device):
+            initial = tf.zeros([] if size is None else [size], dtype)
+            return tf.Variable(initial, shape=tf.TensorShape(shape), trainable=False)
+
+    with ThreadPoolExecutor(1) as outside:
+        return outside.submit(make).result()
+
+
+def storable(x: Any) -> Any:
+    """TensorFlow keeps int32 variables on the host, where XLA on a GPU cannot reach them."""
+    return tf.bitcast(x, tf.float32) if x.dtype == tf.int32 else x
+
+
+def restored(array: np.ndarray, dtype: Any) -> np.ndarray:
+    return array.view(np.int32) if dtype == tf.int32 else array
+
+
+class Log:
+    """A vector that a graph appends to. XLA cannot resize it, so there it has a `capacity`."""
+
+    def __init__(self, dtype: Any, capacity: int | None) -> None:
+        self._dtype, self._capacity = dtype, capacity
+        stored = tf.float32 if dtype == tf.int32 else dtype
+        self._data = new_variable(stored, [None], capacity or 0)
+        self._used = new_variable(tf.int64, [], None)
+
+    def append(self, x: Any, is_open: Any) -> None:
+        flat = storable(tf.reshape(x, [-1]))
+        size = tf.size(flat, tf.int64)
+        if self._capacity is None:
+            self._data.assign(tf.concat([self._data, flat[: size * is_open]], 0))
+        else:
+            data = self._data.read_value()
+            start = tf.reshape(self._used, [1])
+            self._data.assign(keras.ops.slice_update(data, start, flat[: tf.size(data)]))
+        self._used.assign_add(size * is_open)
+
+    def drain(self) -> np.ndarray | None:
+        """None if there was more than fits, in which case there is room the next time."""
+        used = int(self._used.numpy())
+        self._used.assign(0)
+        if self._capacity is not None and used > self._capacity:
+            self._capacity = 2 * used
+            self._data.assign(tf.zeros([self._capacity], self._data.dtype))
+            return None
+        data = self._data[:used].numpy()
+        if self._capacity is None:
+            self._data.assign(tf.zeros([0], self._data.dtype))
+        return restored(data, self._dtype)

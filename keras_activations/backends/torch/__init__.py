@@ -1,0 +1,1 @@
+"""PyTorch: values are at hand, or come back from `torch.compile` in a journal."""

@@ -1,0 +1,68 @@
+"""PyTorch's step functions."""
+
+import types
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import keras
+import torch
+import torch.distributed as dist
+
+from keras_activations.backends import protocol
+from keras_activations.backends.protocol import Shipment
+from keras_activations.backends.torch.export import Port
+from keras_activations.backends.torch.tensors import data_parallel_size
+
+
+class StepCall(protocol.StepCall):
+    def batches(self) -> Iterator[Any]:
+        return iter(self.args[0])
+
+    def run_plain(self, function: Callable[..., Any], batch: Any) -> None:
+        self.results.append(function([batch]))
+
+    def run_whole(self, function: Callable[..., Any]) -> tuple[Any, int]:
+        return function(*self.args), len(self.args[0])
+
+    @staticmethod
+    def random_state_kept() -> AbstractContextManager[Any]:
+        return torch.random.fork_rng(range(torch.cuda.device_count()))
+
+
+class SecondStep(protocol.SecondStep):
+    def make_step(self) -> Callable[..., Any]:
+        original = self.original
+
+        def step(data: Any) -> Any:
+            return original(data)
+
+        # `torch.compile` caches by code object, and allows each only a few variants.
+        return types.FunctionType(step.__code__.replace(), globals(), closure=step.__closure__)
+
+    def run(self, call: StepCall, batch: Any) -> Callable[[], list[Shipment]]:
+        # A compiled graph has no gradients between its layers to hook into.
+        uncompile = self.compiled and self.taps_gradients
+        port = Port(self.compiled and not uncompile)
+
+        def run_step() -> Any:
+            with torch.compiler.set_stance("force_eager") if uncompile else nullcontext():
+                call.run_plain(self.function, batch)
+            return call.results[-1]
+
+        _, manifest = self.record(port, run_step, batch)
+        return lambda: [Shipment(manifest, port.parcels())]
+
+
+class Processes(protocol.Processes):
+    def __init__(self, model: keras.Model) -> None:
+        super().__init__(model)
+        self._size = data_parallel_size()
+        if dist.is_available() and dist.is_initialized():
+            self.index = dist.get_rank()
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [value] * self._size
+        if self._size > 1:
+            dist.all_gather_object(values, value)
+        return values

@@ -1,0 +1,142 @@
+"""The base of the callbacks that look inside the step."""
+
+import contextlib
+from collections.abc import Sequence
+
+import keras
+
+from keras_activations import errors
+from keras_activations.callbacks.base import PhasedCallback, Run
+from keras_activations.capture import stand_in
+from keras_activations.capture.interval import Moment
+from keras_activations.capture.layer_tree import Node, layer_tree
+from keras_activations.capture.plan import summarizes_on_host
+from keras_activations.capture.request import Captured, Request
+from keras_activations.capture.selection import Selection
+from keras_activations.capture.stand_in import Step
+
+
+class Watcher(PhasedCallback):
+    """Subclasses say which steps are due and what they want, and receive what was captured."""
+
+    def __init__(self, selection: Selection, initial_step: int | None) -> None:
+        super().__init__(initial_step)
+        self._selection = selection
+        self._told_of: set[object] = set()
+
+    def _is_due(self, moment: Moment) -> bool:
+        raise NotImplementedError
+
+    def _request(self, run: Run, chosen: Sequence[Node], tree: Sequence[Node]) -> Request:
+        raise NotImplementedError
+
+    def _before_step(self, run: Run, step: Step) -> None: ...
+
+    def _receive(self, run: Run, step: Step, captured: Captured) -> None:
+        raise NotImplementedError
+
+    def _warn_once(self, topic: object, message: str) -> None:
+        if topic not in self._told_of:
+            self._told_of.add(topic)
+            errors.warn(f"{type(self).__name__}: {message}")
+
+    def _begin(self, run: Run) -> None:
+        stand_in.clear_away(self._model, run.mode)
+        if run.phase != "validation":
+            self._told_of = set()
+        run.subscription = _Subscription(self, run)
+
+    def _before_batch(self, run: Run, index: int) -> None:
+        model, subscription = self._model, run.subscription
+        size = model.steps_per_execution
+        must_count = size > 1 and run.mode == "train"
+        if must_count or any(self._is_due(run.moment(index + at)) for at in range(size)):
+            subscription.await_step()
+            stand_in.subscribe(model, run.mode, index, subscription)
+
+    def _end_epoch(self, run: Run) -> None:
+        run.subscription.awaited = False  # the last batch to begin may find the data used up
+
+    def _end(self, run: Run) -> None:
+        stand_in.clear_away(self._model, run.mode)
+
+
+class _Subscription:
+    """One watcher's part in the steps of one run."""
+
+    def __init__(self, watcher: Watcher, run: Run) -> None:
+        self._watcher, self._run = watcher, run
+        self.on_host = summarizes_on_host()
+        self.awaited = False
+        self._request: Request | None = None
+        self.paths: set[str] = set()
+        self._layer_count = 0
+        self._may_grow = False
+        if _is_built(watcher._model):
+            self._resolve()
+
+    def await_step(self) -> None:
+        if self.awaited:
+            self._watcher._warn_once(
+                "no step",
+                "a batch went by without Keras' step function being called, so nothing was "
+                "captured. Train with `fit` or `train_on_batch`.",
+            )
+        self.awaited = True
+
+    def moment(self, index: int) -> Moment:
+        return self._run.moment(index)
+
+    def is_due(self, moment: Moment) -> bool:
+        self.awaited = False
+        return self._watcher._is_due(moment)
+
+    def before(self, step: Step) -> Request:
+        if self._request is None:
+            model = step.call.model
+            # On TensorFlow, Keras leaves building to the first step. If this cannot be done
+            # ahead, as for a model with no `call`, `after` picks up the late layers.
+            if not _is_built(model):
+                with contextlib.suppress(Exception):
+                    x = keras.utils.unpack_x_y_sample_weight(step.batch)[0]
+                    step.call.build(x)
+            self._may_grow = not _is_built(model)
+            self._resolve()
+        self._watcher._before_step(self._run, step)
+        assert self._request is not None
+        return self._request
+
+    def after(self, step: Step) -> None:
+        watcher, captured = self._watcher, step.captured
+        if isinstance(captured, str):
+            watcher._warn_once(
+                "failure",
+                f"could not look inside {step.moment.phase} step {step.moment.step} ({captured}). "
+                "Training goes on, without the layers' values for such steps.",
+            )
+            captured = Captured()
+        watcher._receive(self._run, step, captured)
+        for path, reason in captured.missed.items():
+            if path in self.paths:
+                message = f"values of layer {path!r} are missing, because {reason}."
+                watcher._warn_once(("missed", path), message)
+        if self._may_grow:
+            self._may_grow, known = False, self._layer_count
+            self._resolve()
+            if self._layer_count > known:
+                watcher._warn_once(
+                    "late layers",
+                    f"some layers were made during step {step.moment.step}, and are watched from "
+                    "the next due step on. Build the model before `fit` to see them at once.",
+                )
+
+    def _resolve(self) -> None:
+        watcher = self._watcher
+        tree = [] if watcher._selection.is_empty else layer_tree(watcher._model)
+        self._layer_count = len(tree)
+        self._request = watcher._request(self._run, watcher._selection.resolve(tree), tree)
+        self.paths = {path for path, _, _ in self._request}
+
+
+def _is_built(model: keras.Model) -> bool:
+    return bool(model.built) and all(node.layer.built for node in layer_tree(model))

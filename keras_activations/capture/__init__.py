@@ -1,0 +1,1 @@
+"""Which layers and steps are watched, and how their values are taken from the real step."""

@@ -1,0 +1,84 @@
+"""The second step function, which runs the real step and shows what happened in it."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from keras_activations import errors
+from keras_activations.backends import current
+from keras_activations.backends.protocol import Port, StepCall
+from keras_activations.capture import manifest
+from keras_activations.capture.journal import Journal
+from keras_activations.capture.plan import Plan
+from keras_activations.capture.recorder import Recorder
+from keras_activations.capture.request import Captured, Request, combine
+from keras_activations.capture.wrappers import Audience, make_patches
+from keras_activations.patching import patched
+
+_CACHE_ATTRIBUTE = "_keras_activations_steps"
+_CACHE_SIZE = 16
+
+
+class InstrumentedStep:
+    def __init__(self, call: StepCall, requests: frozenset[Request], on_host: bool) -> None:
+        self._plan = Plan(call.model, call.mode, combine(requests), on_host)
+        self._audience = Audience()
+        self._patches = make_patches(call.model, self._plan, self._audience)
+        self._step = current.SecondStep(call, self._record, "output_grad" in self._plan.kinds)
+        self._failure: str | None = None
+
+    def run(self, call: StepCall, plain: Callable[..., Any], batch: Any) -> Captured | str:
+        """Run the batch, one way or another. Returns what it showed, or why it showed nothing."""
+        if self._failure is not None:
+            call.run_plain(plain, batch)
+            return self._failure
+        try:
+            with patched(self._patches):
+                fetch = self._step.run(call, batch)
+        except Exception as error:
+            if not self._step.can_retry(call, error):
+                raise
+            self._failure = errors.describe(error)
+        else:
+            try:
+                return self._failure or manifest.read(fetch())
+            except Exception as error:
+                return errors.describe(error)
+        return self.run(call, plain, batch)  # out here, an error is Keras' own and reads so
+
+    def _record(self, port: Port, run_step: Callable[[], Any], data: Any) -> tuple[Any, Any]:
+        recorder = Recorder(self._plan, port)
+        journal = Journal(self._plan) if port.needs_journal else None
+        recorder.begin(data)
+        audience = self._audience
+        try:
+            port.step_frame = sys._getframe()
+            audience.observer, audience.port = journal or recorder, port
+            result = run_step()
+        finally:
+            audience.observer = audience.port = port.step_frame = None
+        if journal is not None:
+            journal.replay(recorder)
+        finished = recorder.finish(result)
+        if recorder.failure is not None:
+            self._failure = errors.describe(recorder.failure)
+        return result, finished
+
+
+def instrumented_step(
+    call: StepCall, plain: Callable[..., Any], requests: frozenset[Request], on_host: bool
+) -> InstrumentedStep:
+    """Cached on Keras' own function, so that both end at a recompile or with the model."""
+    owner = getattr(plain, "__func__", plain)
+    cache = getattr(owner, _CACHE_ATTRIBUTE, None)
+    if cache is None:
+        cache = {}
+        with contextlib.suppress(AttributeError):
+            setattr(owner, _CACHE_ATTRIBUTE, cache)
+    key = (id(call.model), requests, on_host)
+    step = cache.pop(key, None) or InstrumentedStep(call, requests, on_host)
+    cache[key] = step
+    if len(cache) > _CACHE_SIZE:
+        del cache[next(iter(cache))]
+    return step

@@ -1,0 +1,262 @@
+"""Turns what happens in one trace of the step into exports."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import keras
+
+from keras_activations.backends.current import tensors
+from keras_activations.backends.keras_private import get_keras_mask, set_keras_mask
+from keras_activations.backends.protocol import Place, Port, Surroundings
+from keras_activations.capture import masks, structure
+from keras_activations.capture.calls import Call, CallStack
+from keras_activations.capture.exporter import Exporter, Rows
+from keras_activations.capture.layer_tree import Node
+from keras_activations.capture.manifest import Manifest, TimestepMask
+from keras_activations.capture.plan import Plan
+from keras_activations.capture.request import BATCH, INPUT, LOSS, Series, Want
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _contained(method: Method) -> Method:
+    """A fault of ours must cost the step's values, never the step."""
+
+    @functools.wraps(method)
+    def guarded(self: "Recorder", *args: Any) -> Any:
+        try:
+            return method(self, *args)
+        except Exception as error:
+            self.failure = self.failure or error
+            return None
+
+    return guarded  # type: ignore[return-value]
+
+
+class Recorder:
+    def __init__(self, plan: Plan, port: Port) -> None:
+        self.failure: Exception | None = None
+        self._plan, self._port = plan, port
+        self._exporter = Exporter(port, plan.on_host)
+        self._stack = CallStack()
+        self._timestep_masks: dict[Call, TimestepMask] = {}
+        self._loss_scale: Any = None
+        self._saw: set[str] = set()
+        self._with_gradient: set[int] | None = None
+
+    def is_running(self, node: Node) -> bool:
+        return bool(self._stack.calls) and self._stack.calls[-1].node is node
+
+    @_contained
+    def enter(self, node: Node, args: Any, kwargs: Any, place: Place, at: Surroundings) -> None:
+        arguments = structure.by_name(self._plan.parameters[node], args, kwargs)
+        call = self._stack.push(node, arguments, place, at)
+        if call.discarded:
+            return
+        layer, mask = node.layer, masks.first_mask(call.incoming_mask)
+        if isinstance(layer, keras.layers.TimeDistributed):
+            if (inner := self._plan.node_of.get(id(layer.layer))) is not None:
+                call.whole = dataclasses.replace(call, node=inner, mask=mask)
+                self._stack.name(call.whole, at.loop)
+                call.whole.in_loop = call.in_loop
+        elif node in self._plan.watched_rnns and mask is not None and place is Place.TOP:
+            self._timestep_masks[call] = self._exporter.send_timestep_mask(mask, layer.go_backwards)
+        if not call.stands_for_slice:
+            for each in filter(None, (call, call.whole)):
+                if "input" in self._wants(each):
+                    self._record(each, "input", structure.layer_inputs(arguments), layer, {})
+
+    @_contained
+    def preactivation(self, node: Node, x: Any) -> None:
+        if self.is_running(node) and not (call := self._stack.calls[-1]).discarded:
+            mask = masks.first_mask(call.incoming_mask) if node.layer.supports_masking else None
+            self._record(call, "preactivation", x, node.layer, {id(x): mask})
+
+    def leave(self, outputs: Any) -> Any:
+        """Returns what the layer's caller should get in place of `outputs`."""
+        tapped = self._record_outputs(outputs)
+        self.abort()
+        return outputs if tapped is None else tapped
+
+    def abort(self) -> None:
+        del self._stack.calls[-1:]
+
+    @_contained
+    def _record_outputs(self, outputs: Any) -> Any:
+        call = self._stack.calls[-1]
+        calls = [each for each in (call.whole, call) if each is not None and self._wants(each)]
+        if call.discarded or call.stands_for_slice or not calls:
+            return None
+        layer, first = call.node.layer, next(iter(call.arguments.values()), None)
+        for each in calls:
+            found = masks.output_masks(layer, first, call.incoming_mask, outputs)
+            if "output_grad" in self._wants(each):
+                outputs = self._tap(each, outputs, layer, found)
+            self._record(each, "output", outputs, layer, found)
+        return outputs
+
+    def _wants(self, call: Call) -> dict[str, Want]:
+        return self._plan.wants.get(call.node.path, {})
+
+    def _rows(self, call: Call, x: Any, layer: keras.Layer, found: dict[int, Any]) -> Rows | None:
+        """None where there is padding that cannot be told from data."""
+        candidates = (get_keras_mask(x), found.get(id(x)), call.mask)
+        mask = next((mask for mask in candidates if mask is not None), None)
+        axis = masks.feature_axis(layer, _rank(x))
+        if call.masked_by is None:
+            return Rows(axis, mask)
+        label = self._timestep_masks.get(call.masked_by)
+        return None if label is None else Rows(axis, None, label)
+
+    def _record(
+        self, call: Call, kind: str, value: Any, layer: keras.Layer, found: dict[int, Any]
+    ) -> None:
+        want = self._wants(call).get(kind)
+        if want is None or call.replay:
+            return
+        loop = self._stack.outermost_loop(call)
+        self._exporter.repeats = loop.timesteps if loop else None
+        named = structure.named_tensors(kind, value)
+        for name, x in named.items():
+            series = Series(call.node.path, call.path, kind, name, len(named) == 1)
+            self._measure(series, x, want, self._rows(call, x, layer, found))
+        if want.values:
+            series = Series(call.node.path, call.path, kind, "")
+            self._exporter.send_values(series, value, call.in_loop)
+
+    def _measure(self, series: Series, x: Any, want: Want, rows: Rows | None) -> None:
+        if rows is None and want.summary and self._port.place() is not Place.UNREACHABLE:
+            self._exporter.manifest.miss(series, "its masked loop runs inside another trace")
+        else:
+            self._exporter.measure(series, x, want, rows or Rows())
+
+    def _tap(self, call: Call, outputs: Any, layer: keras.Layer, found: dict[int, Any]) -> Any:
+        manifest, want = self._exporter.manifest, self._wants(call)["output_grad"]
+        named = structure.named_tensors("output_grad", outputs)
+        replacements: dict[int, Any] = {}
+        for name, x in named.items():
+            if not tensors.is_float(x):
+                continue
+            series = Series(call.node.path, call.path, "output_grad", name, len(named) == 1)
+            if call.replay and self._stack.counts[call.node.path] > 1:
+                reason = "remat replays it, and its several calls cannot be told apart"
+                manifest.reasons_for_absence[series] = reason
+                continue
+            if (why := tensors.why_no_gradient(x)) is not None:
+                manifest.reasons_for_absence[series] = f"its output has no gradient: {why}"
+            rows = self._rows(call, x, layer, found)
+            receive = functools.partial(self._output_gradient, series, want, rows)
+            source = replacements.get(id(x), x)
+            tapped = source if call.place is Place.UNREACHABLE else tensors.tap(source, receive)
+            if tapped is not x:
+                replacements[id(x)] = tapped
+                found[id(tapped)] = found.get(id(x))
+                if (mask := get_keras_mask(x)) is not None:
+                    set_keras_mask(tapped, mask)
+        if not replacements:
+            return outputs
+        return keras.tree.map_structure(lambda x: replacements.get(id(x), x), outputs)
+
+    @_contained
+    def _output_gradient(self, series: Series, want: Want, rows: Rows | None, x: Any) -> None:
+        gradient = tensors.global_output_gradient(self._unscaled(x))
+        self._measure(series, gradient, want, rows and rows._replace(is_gradient=True))
+
+    def _unscaled(self, gradient: Any) -> Any:
+        values = tensors.values(gradient)
+        values = tensors.frozen(gradient) if values is None else values
+        if self._loss_scale is None:
+            return values
+        dtype = "float64" if tensors.dtype(values) == "float64" else "float32"
+        return tensors.cast(values, dtype) / tensors.cast(self._loss_scale, dtype)
+
+    @_contained
+    def loss_scale(self, scale: Any) -> None:
+        self._loss_scale = tensors.values(scale)
+
+    @_contained
+    def watch_weights(self, weights: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+        """JAX gives a weight that the loss does not depend on a gradient of zeros."""
+        reached = self._with_gradient = self._with_gradient or set()
+
+        def note(key: int, gradient: Any) -> None:
+            reached.add(key)
+
+        return [
+            tensors.tap(value, functools.partial(note, id(weight)))
+            for weight, value in zip(weights, values, strict=True)
+        ]
+
+    @_contained
+    def weight_gradients(self, gradients: Sequence[Any], weights: Sequence[Any]) -> None:
+        for gradient, weight in zip(gradients, weights, strict=True):
+            reached = self._with_gradient is None or id(weight) in self._with_gradient
+            is_gradient = not getattr(weight, "overwrite_with_gradient", False)  # float8 scales
+            if (
+                gradient is not None
+                and reached
+                and is_gradient
+                and id(weight) in self._plan.weights
+            ):
+                node, name = self._plan.weights[id(weight)]
+                want = self._plan.wants[node.path]["weight_grad"]
+                gradient = self._unscaled(gradient)
+                if want.summary:
+                    gradient = tensors.global_weight_gradient(gradient)
+                if gradient is not None:
+                    series = Series(node.path, node.path, "weight_grad", name)
+                    self._exporter.measure(series, gradient, want, Rows())
+
+    @_contained
+    def batch_fields(self, fields: dict[str, Any]) -> None:
+        """The arguments of `compute_loss` or `compute_metrics`; the first of each counts."""
+        for name, value in fields.items() if BATCH in self._plan.wants else ():
+            # Keras' own step hands over the batch as it came, and that is on the host already.
+            worth_sending = name == "y_pred" or self._plan.has_custom_step
+            if value is not None and worth_sending and name not in self._saw:
+                self._saw.add(name)
+                self._exporter.send_values(Series(BATCH, BATCH, name, ""), value, False)
+
+    @_contained
+    def check(self, path: str, value: Any) -> None:
+        """Count the non-finite values of the `INPUT` or the `LOSS`."""
+        self._saw.add(path)
+        for kind, want in self._plan.wants.get(path, {}).items():
+            for name, x in structure.named_tensors(kind, value).items():
+                self._exporter.measure(Series(path, path, kind, name), x, want, Rows())
+
+    def begin(self, data: Any) -> None:
+        self.check(INPUT, data)
+
+    @_contained
+    def finish(self, result: Any) -> Manifest:
+        if self._plan.mode == "predict":
+            self.batch_fields({"y_pred": result})
+        elif LOSS not in self._saw and isinstance(result, dict):
+            self.check(LOSS, {key: value for key, value in result.items() if "loss" in key})
+        manifest = self._exporter.finish()
+        for node in self._plan.followed:
+            if not self._stack.counts[node.path] and self._was_expected(node):
+                reason = "it did not run as a layer: it is unused, or the backend fused it away"
+                manifest.missed.setdefault(node.path, reason)
+        return manifest
+
+    def _was_expected(self, node: Node) -> bool:
+        wants = self._plan.wants.get(node.path, {})
+        of_its_call = [want for kind, want in wants.items() if kind != "weight_grad"]
+        if any(want.explicit for want in of_its_call):
+            return True
+        # Keras' own layers skip their parts by design, and not every part runs in every phase.
+        parent = node.parent and node.parent.layer
+        built_in = type(parent).__module__.startswith("keras.src.layers")
+        watched = any(want.summary or want.values for want in of_its_call)
+        return watched and self._plan.mode == "train" and not built_in and bool(node.layer.weights)
+
+
+def _rank(x: Any) -> int:
+    try:
+        return len(x.shape)
+    except ValueError:  # TensorFlow may not know even the rank
+        return 0

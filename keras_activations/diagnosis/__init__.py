@@ -1,0 +1,1 @@
+"""Summaries to findings. Nothing here imports a framework."""

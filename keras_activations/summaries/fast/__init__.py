@@ -1,0 +1,1 @@
+"""The fused CPU kernel. Needs Numba, which the `fast` extra installs."""
