@@ -1,8 +1,8 @@
 """Real values out of plain JAX code. Needs neither Keras nor a Keras model."""
 
 try:
-    from keras_activations.backends.plain_jax_host_function import host_function
-    from keras_activations.backends.plain_jax_logger import ActivationLogger
+    from keras_activations.backends.plain_jax.host_function import host_function
+    from keras_activations.backends.plain_jax.logger import ActivationLogger
 except ModuleNotFoundError as error:
     if error.name != "jax":
         raise

@@ -21,7 +21,10 @@ from keras_activations.capture.structure import take_apart
 from keras_activations.summaries import host, reduce
 from keras_activations.summaries.needs import Needs
 
-_UNREACHABLE = "it runs inside a vectorized map or a `tf.function`, which no value can leave"
+UNREACHABLE = (
+    "they arise where no value can leave: in a vectorized map, or on TensorFlow in a "
+    "`tf.function` of the model's or the gradient of a loop"
+)
 
 
 class Rows(NamedTuple):
@@ -48,7 +51,7 @@ class Exporter:
             return
         place = self._port.place()
         if place is Place.UNREACHABLE:
-            self.manifest.miss(series, _UNREACHABLE)
+            self.manifest.miss(series, UNREACHABLE)
             return
         values = tensors.values(x)
         if values is None:
@@ -72,9 +75,6 @@ class Exporter:
 
     def send_values(self, series: Series, value: Any, in_loop: bool) -> None:
         place = self._port.place()
-        if place is Place.UNREACHABLE:
-            self.manifest.miss(series, _UNREACHABLE)
-            return
         skeleton, arrays = take_apart(value)
         piece = Values(skeleton, in_loop and place is not Place.VECTORIZED)
         self.manifest.pieces.setdefault(series, []).append(piece)

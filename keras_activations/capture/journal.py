@@ -56,6 +56,9 @@ class Journal:
         noted = _note((args, kwargs), "input" in self._kinds)
         self._entries.append(("enter", (node,), noted, (place, at)))
 
+    def out_of_reach(self, node: Node) -> None:
+        self._entries.append(("out_of_reach", (node,), (), ()))
+
     def preactivation(self, node: Node, x: Any) -> None:
         self._entries.append(("preactivation", (node,), _note((x,)), ()))
 

@@ -12,7 +12,7 @@ from keras_activations.backends.keras_private import get_keras_mask, set_keras_m
 from keras_activations.backends.protocol import Place, Port, Surroundings
 from keras_activations.capture import masks, structure
 from keras_activations.capture.calls import Call, CallStack
-from keras_activations.capture.exporter import Exporter, Rows
+from keras_activations.capture.exporter import UNREACHABLE, Exporter, Rows
 from keras_activations.capture.layer_tree import Node
 from keras_activations.capture.manifest import Manifest, TimestepMask
 from keras_activations.capture.plan import Plan
@@ -68,9 +68,15 @@ class Recorder:
                 if "input" in self._wants(each):
                     self._record(each, "input", structure.layer_inputs(arguments), layer, {})
 
+    def out_of_reach(self, node: Node) -> None:
+        taken_whole = any(call.whole and call.whole.node is node for call in self._stack.calls)
+        if not taken_whole:
+            self._stack.counts[node.path] += 1
+            self._exporter.manifest.missed.setdefault(node.path, UNREACHABLE)
+
     @_contained
     def preactivation(self, node: Node, x: Any) -> None:
-        if self.is_running(node) and not (call := self._stack.calls[-1]).discarded:
+        if not (call := self._stack.calls[-1]).discarded:
             mask = masks.first_mask(call.incoming_mask) if node.layer.supports_masking else None
             self._record(call, "preactivation", x, node.layer, {id(x): mask})
 
@@ -127,7 +133,7 @@ class Recorder:
             self._exporter.send_values(series, value, call.in_loop)
 
     def _measure(self, series: Series, x: Any, want: Want, rows: Rows | None) -> None:
-        if rows is None and want.summary and self._port.place() is not Place.UNREACHABLE:
+        if rows is None and want.summary:
             self._exporter.manifest.miss(series, "its masked loop runs inside another trace")
         else:
             self._exporter.measure(series, x, want, rows or Rows())
@@ -148,8 +154,7 @@ class Recorder:
                 manifest.reasons_for_absence[series] = f"its output has no gradient: {why}"
             rows = self._rows(call, x, layer, found)
             receive = functools.partial(self._output_gradient, series, want, rows)
-            source = replacements.get(id(x), x)
-            tapped = source if call.place is Place.UNREACHABLE else tensors.tap(source, receive)
+            tapped = tensors.tap(replacements.get(id(x), x), receive)
             if tapped is not x:
                 replacements[id(x)] = tapped
                 found[id(tapped)] = found.get(id(x))

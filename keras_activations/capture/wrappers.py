@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from keras_activations.backends import keras_private
-from keras_activations.backends.protocol import optimizers_of, undecorated
+from keras_activations.backends.protocol import Place, optimizers_of, undecorated
 from keras_activations.capture import structure
 from keras_activations.capture.layer_tree import Node
 from keras_activations.capture.plan import Plan
@@ -79,7 +79,11 @@ def _wrap_call(node: Node, original: Function, audience: Audience) -> Function:
         observer = audience.listening()
         if observer is None or observer.is_running(node):
             return original(*args, **kwargs)
-        observer.enter(node, args, kwargs, audience.port.place(), audience.port.surroundings())
+        place = audience.port.place()
+        if place is Place.UNREACHABLE:
+            observer.out_of_reach(node)
+            return original(*args, **kwargs)
+        observer.enter(node, args, kwargs, place, audience.port.surroundings())
         try:
             outputs = original(*args, **kwargs)
         except BaseException:
@@ -112,7 +116,7 @@ def _wrap_activation(node: Node, audience: Audience) -> Function:
     original = _own_activation(node.layer)
 
     def activation(x: Any, *args: Any, **kwargs: Any) -> Any:
-        if (observer := audience.listening()) is not None:
+        if (observer := audience.listening()) is not None and observer.is_running(node):
             at = audience.port.surroundings()
             if not at.replay and not at.discarded:
                 observer.preactivation(node, x)

@@ -150,7 +150,7 @@ def test_a_failure_on_the_host_does_not_fail_the_step(monkeypatch):
     def no_memory(*arguments):
         raise MemoryError("no room")
 
-    monkeypatch.setattr("keras_activations.backends.plain_jax_store.ArrayStore._keep", no_memory)
+    monkeypatch.setattr("keras_activations.backends.plain_jax.store.ArrayStore._keep", no_memory)
     logger = ActivationLogger()
     assert jax.jit(lambda x: logger("h", x) + 1)(1.0) == 2
     with pytest.warns(ActivationWarning, match="MemoryError: no room"):

@@ -1,5 +1,6 @@
 """Getting values out of a JAX trace."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,9 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import keras
-import numpy as np
 
 from keras_activations.backends import protocol
+from keras_activations.backends.jax.callback_pieces import cut, join
 from keras_activations.backends.jax.tensors import local_rows
 from keras_activations.backends.protocol import Parcel, Place
 
@@ -23,15 +24,16 @@ class Channel(protocol.Channel):
         self._inbox: list[Parcel] | None = None
 
     def send(self, label: Any, arrays: Sequence[Any], repeats: int | None = None) -> None:
-        def receive(*values: Any) -> None:
+        def receive(shapes: list[tuple[int, ...]], pieces: list[list[Any]]) -> None:
             # Must never raise, which loses the weights, nor run JAX, which can hang.
             if (inbox := self._inbox) is not None:
-                inbox.append((label, [np.array(value) for value in values]))
+                inbox.append((label, list(map(join, pieces, shapes))))
 
         # A bare callback would fire for each example under vmap, and again under remat.
         @jax.custom_batching.custom_vmap
         def emit(*values: Any) -> tuple[()]:
-            jax.debug.callback(receive, *values)
+            shapes = [x.shape for x in values]
+            jax.debug.callback(functools.partial(receive, shapes), list(map(cut, values)))
             return ()
 
         @emit.def_vmap

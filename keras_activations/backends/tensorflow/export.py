@@ -114,7 +114,8 @@ class Port(protocol.Port):
         graph = _current_graph()
         if graph is self._graph:
             return Place.TOP
-        while getattr(graph, "is_control_flow_graph", False):
+        # The gradient of a loop or branch may use no variable that its forward pass did not.
+        while getattr(graph, "is_control_flow_graph", False) and "Grad" not in type(graph).__name__:
             graph = graph.outer_graph
         # Any other graph is a `tf.function` of the user's, which would keep our operations.
         return Place.NESTED if graph is self._graph else Place.UNREACHABLE

@@ -37,9 +37,7 @@ class Port(protocol.Port):
         self._sent: list[tuple[Any, Sequence[Any]]] = []
 
     def place(self) -> Place:
-        if torch.compiler.is_compiling():
-            return Place.TOP
-        under_vmap = torch._C._functorch.peek_interpreter_stack() is not None
+        under_vmap = torch._C._functorch.get_dynamic_layer_stack_depth() > 0
         return Place.UNREACHABLE if under_vmap else Place.TOP
 
     def surroundings(self) -> Surroundings:

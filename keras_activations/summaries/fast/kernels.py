@@ -26,7 +26,7 @@ _FAINT_ROW = 2.0**-50
 
 
 def _kernel(*argument_types: Any) -> Callable[[Any], Any]:
-    options = {"nogil": True, "fastmath": {"reassoc", "nsz"}, "error_model": "numpy"}
+    options = {"nogil": True, "error_model": "numpy"}  # no fastmath: it would undo exact shifts
 
     def compile_now(function: Any) -> Any:
         try:
@@ -145,6 +145,22 @@ def _row_powers(
     return lanes.total(second), lanes.total(fourth)
 
 
+@numba.njit(fastmath={"reassoc", "nsz"}, error_model="numpy")  # float64 has digits to spare
+def _add_rows(found: Array, count: int, units: int, origin: float, sums: Array) -> None:
+    shifts = squared_shifts = within = highs = norms = kurtoses = varied = 0.0
+    for at in range(count):
+        mean, second = found[1, at], found[2, at]
+        shifts += mean - origin
+        squared_shifts += (mean - origin) * (mean - origin)
+        within += second
+        highs += found[0, at]
+        norms += math.sqrt(second + units * mean * mean)
+        kurtoses += found[3, at] / (second * second if second > 0 else 1.0)
+        varied += 1.0 if second > 0 else 0.0
+    for at, total in enumerate((shifts, squared_shifts, within, highs, norms, kurtoses, varied)):
+        sums[at] += total
+
+
 @_kernel(_VALUES, int64, float64)
 def row_totals(x: Array, units: int, magnitude: float) -> tuple[float, ...]:
     """The mean and squared deviations of all values, then sums over rows: of the maximum, the
@@ -157,7 +173,7 @@ def row_totals(x: Array, units: int, magnitude: float) -> tuple[float, ...]:
     offsets = np.empty(_ROW_BLOCK, np.float32)
     found = np.empty((4, _ROW_BLOCK))  # maximum, mean, and sums of deviations to the 2nd and 4th
     address, origin = x.ctypes.data, float64(x[0])
-    shifts = squared_shifts = within = highs = norms = kurtoses = varied = 0.0
+    sums = np.zeros(7)
     for block in range(0, rows, _ROW_BLOCK):
         count = min(_ROW_BLOCK, rows - block)
         quick = max(min(count, vector_rows - block), 0)
@@ -180,15 +196,8 @@ def row_totals(x: Array, units: int, magnitude: float) -> tuple[float, ...]:
             for at in range(count):
                 if at >= quick or 0 < found[2, at] < _FAINT_ROW * unscale:
                     _row_in_float64(x[(block + at) * units : (block + at + 1) * units], found, at)
-        for at in range(count):
-            mean, second = found[1, at], found[2, at]
-            shifts += mean - origin
-            squared_shifts += (mean - origin) * (mean - origin)
-            within += second
-            highs += found[0, at]
-            norms += math.sqrt(second + units * mean * mean)
-            kurtoses += found[3, at] / (second * second if second > 0 else 1.0)
-            varied += 1.0 if second > 0 else 0.0
+        _add_rows(found, count, units, origin, sums)
+    shifts, squared_shifts, within, highs, norms, kurtoses, varied = sums
     between = units * max(squared_shifts - shifts * shifts / rows, 0.0)
     return origin + shifts / rows, within + between, highs, norms, units * kurtoses, varied
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from keras_activations.backends.plain_jax_pieces import cut, join, must_cut
+from keras_activations.backends.jax.callback_pieces import cut, join, must_cut
 from keras_activations.errors import bad_argument
 
 Function = Callable[[Any], Any]

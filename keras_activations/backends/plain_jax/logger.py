@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from keras_activations import errors, tags
-from keras_activations.backends.plain_jax_pieces import cut
-from keras_activations.backends.plain_jax_store import ArrayStore
+from keras_activations.backends.jax.callback_pieces import cut
+from keras_activations.backends.plain_jax.store import ArrayStore
 from keras_activations.records import Record
 from keras_activations.sinks import Sink, TensorBoard
 from keras_activations.sinks.folders import LogDir

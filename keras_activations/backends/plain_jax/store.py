@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_activations.backends.plain_jax_pieces import join
+from keras_activations.backends.jax.callback_pieces import join
 
 
 class ArrayStore:

@@ -1,0 +1,1 @@
+"""What `keras_activations.jax` offers. Nothing here imports Keras."""

@@ -1,0 +1,106 @@
+"""The fused kernel and the general code, against NumPy and SciPy."""
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+from reference import assert_statistics, hard_tensors
+
+from keras_activations.summaries import host
+from keras_activations.summaries.needs import Needs
+from keras_activations.summaries.statistics import STATISTICS, needs_of
+from keras_activations.summaries.summary import merge
+
+EVERYTHING = needs_of(STATISTICS.values()) | Needs(bins=64)
+quick = settings(
+    max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+tensors = st.one_of(
+    arrays(dtype, array_shapes(min_dims=2, max_dims=2, max_side=20), elements=elements)
+    for dtype, elements in [
+        ("float32", st.floats(width=32)),
+        ("float32", st.floats(-4, 4, width=32)),
+        ("float16", st.floats(width=16)),
+        ("float64", st.floats(-1e300, 1e300)),
+    ]
+)
+
+
+@pytest.fixture(params=["kernel", "general"], autouse=True)
+def route(request, monkeypatch):
+    assert host.has_kernel()
+    if request.param == "general":
+        monkeypatch.setattr(host, "_kernel", lambda: None)
+
+
+def found(summary):
+    values = {name: statistic.compute(summary) for name, statistic in STATISTICS.items()}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def assert_exact(summary, values, bins):
+    values = values[np.isfinite(values)].astype("float64")
+    histogram = summary.histogram(bins)
+    if not values.size:
+        assert histogram is None
+        return
+    edges = histogram.edges
+    assert len(histogram.counts) <= bins
+    assert (edges[0], edges[-1]) == (values.min(), values.max())
+    assert (np.diff(edges) > 0).all() or len(edges) == 2
+    np.testing.assert_array_equal(histogram.counts, np.histogram(values, edges)[0])
+
+
+@quick
+@given(tensors, st.integers(1, 200))
+def test_counts_are_exact_for_the_edges(values, bins):
+    assert_exact(host.summarize(values, Needs(bins=bins)), values, bins)
+
+
+@quick
+@given(st.lists(tensors, min_size=2, max_size=4), st.integers(1, 200))
+def test_merged_counts_are_exact_for_the_edges(parts, bins):
+    merged = merge([host.summarize(part, Needs(bins=bins)) for part in parts], bins)
+    assert_exact(merged, np.concatenate([part.ravel() for part in parts]), bins)
+
+
+@pytest.mark.parametrize("name", hard_tensors())
+def test_hard_tensors_whole_and_in_parts(name):
+    values = hard_tensors()[name]
+    parts = [host.summarize(part, EVERYTHING) for part in np.split(values, [1, 1, 20])]
+    for summary in (host.summarize(values, EVERYTHING), merge(parts, 64)):
+        assert_statistics(found(summary), values)
+        assert_exact(summary, values, 64)
+
+
+@pytest.mark.parametrize("units", [1, 2, 15, 16, 17, 64, 700])
+def test_any_row_length(units):
+    values = np.random.default_rng(units).normal(3, size=(300, units)).astype("float32")
+    summary = host.summarize(values, EVERYTHING)
+    assert_statistics(found(summary), values)
+    assert_exact(summary, values, 64)
+    assert len(summary.histogram(64).counts) >= 32
+
+
+def test_tensors_shared_between_threads():
+    rng = np.random.default_rng(0)
+    shapes = [(10, 3), (900, 1000), (0, 4), (40, 500)]
+    values = [np.maximum(rng.normal(size=shape), 0).astype("float32") for shape in shapes]
+    summaries = host.summarize_all([host.Job(tensor, EVERYTHING) for tensor in values])
+    assert found(summaries.pop(2)) == {}
+    for summary, tensor in zip(summaries, values[:2] + values[3:], strict=True):
+        assert_statistics(found(summary), tensor)
+        assert_exact(summary, tensor, 64)
+
+
+def test_mask_and_channel_axis():
+    values = np.random.default_rng(0).normal(size=(3, 4, 5)).astype("float32")
+    mask = np.arange(5) < np.array([[5], [2], [0]])
+    summary = host.summarize(values, EVERYTHING, axis=-2, mask=mask)
+    assert_statistics(found(summary), values.transpose(0, 2, 1)[mask])
+
+
+def test_only_what_is_asked_for_is_computed():
+    summary = host.summarize(np.ones((2, 3), "float32"), STATISTICS["abs_max"].needs)
+    assert (summary.totals, summary.grid) == ({}, None)

@@ -1,0 +1,148 @@
+import keras
+import numpy as np
+import pytest
+from fitting import (
+    WeightsBeforeEachStep,
+    assert_describes,
+    assert_exact,
+    assert_same_weights,
+    assert_unwrapped,
+    fit,
+    logged,
+    mlp,
+    mlp_values,
+    normal,
+    read_events,
+    sequential,
+    sizes,
+    steps_of,
+)
+from keras import layers
+from reference import hard_tensors
+
+import keras_activations as ka
+
+X, Y = normal(7, 4), normal(7, 1, seed=1)
+
+
+def test_every_step_of_training_and_validation_is_in_the_event_files(every_way, tmp_path):
+    model, before = mlp(**every_way), WeightsBeforeEachStep()
+    callback = ka.ActivationHistogramCallback(log_dir=tmp_path)
+    fit(model, X, Y, callback, before, batch_size=3, epochs=2, validation_data=(X[:5], Y[:5]))
+
+    train = read_events(tmp_path)
+    assert list(train) == ["hidden/output", "head/output"]
+    assert [(s, h.counts.sum()) for s, h in train["head/output"]] == [*enumerate([3, 3, 1] * 2)]
+    for step, weights in enumerate(before.weights):
+        for tag, values in zip(train, mlp_values(weights, X[step % 3 * 3 :][:3]), strict=True):
+            assert_describes(train[tag][step][1], values)
+    validation = read_events(tmp_path, "validation")["hidden/output"]
+    assert [step for step, _ in validation] == [3, 6]
+    assert_describes(validation[1][1], mlp_values(model.get_weights(), X[:3])[0])
+
+
+@pytest.mark.parametrize(("eval_batches", "rows"), [(2, 6), (None, 7)])
+def test_evaluate_and_predict_pool_their_batches(way, eval_batches, rows):
+    model = mlp(**way)
+    callbacks = [ka.ActivationHistogramCallback(eval_batches=eval_batches)]
+    model.evaluate(X, Y, batch_size=3, verbose=0, callbacks=callbacks)
+    predicted = model.predict(X, batch_size=3, verbose=0, callbacks=callbacks)
+
+    np.testing.assert_allclose(predicted, mlp_values(model.get_weights(), X)[1], atol=1e-6)
+    for phase in ("test", "predict"):
+        [(step, histogram)] = read_events("logs", phase)["head/output"]
+        assert step == 0
+        assert_describes(histogram, predicted[:rows])
+
+
+def test_no_validation_batches():
+    records = logged(mlp(), X, Y, eval_batches=0, fit_options={"validation_data": (X, Y)})
+    assert [record.phase for record in records] == ["train"]
+
+
+def test_counts_are_exact_on_hard_data(way):
+    tensors = hard_tensors()
+    model = sequential((21,), layers.Identity(name="same"), **way)
+    memory = ka.sinks.Memory()
+    callback = ka.ActivationHistogramCallback(sinks=[memory], bins=40)
+    with pytest.warns(ka.ActivationWarning, match="24 of the 777 values .* 'same'"):
+        for values in tensors.values():
+            model.predict(values, batch_size=37, verbose=0, callbacks=[callback])
+    for record, values in zip(memory.records, tensors.values(), strict=True):
+        assert len(record.histograms["same/output"].counts) <= 40
+        assert_exact(record.histograms["same/output"], values)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision(way, dtype):
+    model = sequential((50,), layers.Identity(name="same", dtype=dtype), **way)
+    x, memory = 300 * normal(100, 50), ka.sinks.Memory()
+    callbacks = [ka.ActivationHistogramCallback(sinks=[memory])]
+    model.predict(x, batch_size=100, verbose=0, callbacks=callbacks)
+    assert_exact(memory.records[0].histograms["same/output"], x.astype(dtype))
+
+
+def test_counts_past_two_to_the_24(way):
+    x, memory = np.zeros((4100, 4100), "float32"), ka.sinks.Memory()
+    x[0, :3] = 1
+    model = sequential((4100,), layers.Identity(name="same"), **way)
+    callbacks = [ka.ActivationHistogramCallback(sinks=[memory])]
+    model.predict(x, batch_size=4100, verbose=0, callbacks=callbacks)
+    counts = memory.records[0].histograms["same/output"].counts
+    assert (counts[0], counts[1:-1].sum(), counts[-1]) == (4100**2 - 3, 0, 3)
+
+
+def test_nan_is_warned_of_once_and_training_goes_on(way):
+    x = X.copy()
+    x[4, 0] = np.nan
+    model = sequential((4,), layers.Identity(name="same"), layers.Dense(1), **way)
+    with pytest.warns(ka.ActivationWarning) as caught:
+        records = logged(model, x, Y, fit_options={"batch_size": 3, "epochs": 2})
+    [message] = [str(w.message) for w in caught if w.category is ka.ActivationWarning]
+    assert "'same'" in message and "step 1" in message
+    assert [sizes(record)["same/output"] for record in records] == [12, 11, 4] * 2
+
+
+def _trained(callbacks, options):
+    keras.utils.set_random_seed(1)
+    stack = [layers.Dense(8, "relu"), layers.BatchNormalization(), layers.Dropout(0.5)]
+    loss = "sparse_categorical_crossentropy"
+    head = layers.Dense(3, "softmax")
+    model = sequential((4,), *stack, head, optimizer="adam", loss=loss, **options)
+    x, y = normal(16, 4), np.arange(16) % 3
+    history = fit(model, x, y, *callbacks, batch_size=4, epochs=2, shuffle=True)
+    return model, history.history
+
+
+def test_training_is_the_same_with_and_without(way):
+    plain, plain_history = _trained([], way)
+    ours = [ka.ActivationHistogramCallback(interval=2), ka.ActivationMonitor(2, stats="all")]
+    watched, history = _trained(ours, way)
+    assert_same_weights(watched, plain)
+    assert history == plain_history
+
+
+def test_steps_that_are_not_due_run_keras_own_function_and_no_hook_meets_a_wrapper():
+    class Spy(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            self.own, self.untouched = self.model.train_function, []
+
+        def on_train_batch_begin(self, batch, logs=None):
+            self.untouched.append(self.model.train_function is self.own)
+            assert_unwrapped(self.model)
+
+        def on_train_batch_end(self, batch, logs=None):
+            assert self.model.train_function is self.own
+            assert_unwrapped(self.model)
+
+    spy = Spy()
+    fit(mlp(), X, Y, ka.ActivationHistogramCallback(interval=3), spy, batch_size=1)
+    assert spy.untouched == [False, True, True, False, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("interval", "steps"), [(4, [0, 4, 8]), (" 5 BA ", [0, 5]), ("2ep", [0, 6]), ("1Ep", [0, 3, 6])]
+)
+def test_intervals(interval, steps):
+    fit(mlp(), X, Y, ka.ActivationHistogramCallback(interval=interval), batch_size=3, epochs=3)
+    assert steps_of("logs") == steps
