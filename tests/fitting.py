@@ -39,6 +39,26 @@ def mlp_values(weights, x):
     return hidden, hidden @ weights[2] + weights[3]
 
 
+def mlp_gradients(weights, x, y):
+    hidden, head = mlp_values(weights, x)
+    at_head = 2 * (head - y) / len(x)
+    at_hidden = at_head @ weights[2].T
+    before_relu = at_hidden * (hidden > 0)
+    return {
+        "head/output_grad": at_head,
+        "hidden/output_grad": at_hidden,
+        "head/kernel_grad": hidden.T @ at_head,
+        "head/bias_grad": at_head.sum(0),
+        "hidden/kernel_grad": x.T @ before_relu,
+        "hidden/bias_grad": before_relu.sum(0),
+    }
+
+
+def statistics_of(record, tensor):
+    ours = (tag for tag in record.scalars if tag.split("/", 2)[2] == tensor)
+    return {tag.split("/")[1]: record.scalars[tag] for tag in ours}
+
+
 def mean_square(y_true, y_pred):
     """A loss for outputs of any shape."""
     return keras.ops.mean(keras.ops.square(keras.ops.cast(y_pred, "float32")))
@@ -95,6 +115,13 @@ def read_events(log_dir, phase="train"):
 
 def steps_of(log_dir, tag="head/output", phase="train"):
     return [step for step, _ in read_events(log_dir, phase).get(tag, [])]
+
+
+class PlainDense(layers.Dense):
+    """Keras' remat on TensorFlow fails on a layer that takes `training`."""
+
+    def call(self, x):
+        return super().call(x)
 
 
 class Block(layers.Layer):

@@ -1,6 +1,8 @@
 """Every private Keras name that the package uses. `test_keras_private.py` checks each."""
 
+import sys
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 import keras
@@ -59,6 +61,16 @@ def compiled_metrics(model: keras.Model) -> list[Any]:
     container = model._compile_metrics
     given = [] if container is None else [container._user_metrics, container._user_weighted_metrics]
     return [*keras.tree.flatten(given), *model.metrics]
+
+
+def await_batch_end_hooks() -> None:
+    """From inside a hook: wait for those that Keras handed to its thread pool."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is keras.callbacks.CallbackList.on_test_begin.__code__:
+            frame.f_locals["self"]._flush_futures()
+            return
+        frame = frame.f_back
 
 
 def eager_settings(model: keras.Model) -> list[tuple[Any, str, Any]]:

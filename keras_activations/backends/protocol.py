@@ -32,6 +32,14 @@ class Place(enum.Enum):
     UNREACHABLE = enum.auto()  # nothing can leave from here
 
 
+class Cargo(enum.Enum):
+    """What is being sent to the host."""
+
+    SUMMARY = enum.auto()  # a few numbers about the whole batch
+    TENSOR = enum.auto()  # values that the host will summarize
+    OWN_ROWS = enum.auto()  # values for the user; each process gets those of its own rows
+
+
 class Surroundings(NamedTuple):
     """What the call stack says about a layer's call."""
 
@@ -103,7 +111,7 @@ class Channel(ABC):
     """Carries arrays to the host from anywhere in compiled code, as often as that code runs."""
 
     @abstractmethod
-    def send(self, label: Any, arrays: Sequence[Any], repeats: int | None = None) -> None:
+    def send(self, label: Any, arrays: Sequence[Any], cargo: Cargo, repeats: int | None) -> None:
         """`repeats`: how often this is expected to run between two drains."""
 
     @abstractmethod
@@ -128,8 +136,8 @@ class Port(ABC):
     def place(self) -> Place: ...
 
     @abstractmethod
-    def send(self, label: Any, arrays: Sequence[Any], whole: bool, repeats: int | None) -> None:
-        """`whole`: these are a tensor's values, not a summary of them."""
+    def send(self, label: Any, arrays: Sequence[Any], cargo: Cargo, repeats: int | None) -> None:
+        """As `Channel.send`, but by a cheaper way wherever there is one."""
 
     def surroundings(self) -> Surroundings:
         loops = [frame for frame in self.framework_frames() if _is_loop(frame)]

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from keras_activations import errors
+from keras_activations.backends import keras_private
 from keras_activations.capture.clock import Clock, clock_of
 from keras_activations.capture.interval import Moment
 
@@ -80,12 +81,15 @@ class PhasedCallback(keras.callbacks.Callback):
 
     def _end(self, run: Run) -> None: ...
 
-    def _end_epoch(self, run: Run) -> None: ...
+    def _end_epoch(self, run: Run) -> None:
+        """The epoch's training batches are over. Called again after a validation pass."""
 
     def _on_begin(self, mode: str) -> None:
         training = self._runs.get("train")
         is_new_call, self._has_new_params = self._has_new_params, False
         if mode == "test" and training is not None and not is_new_call:
+            keras_private.await_batch_end_hooks()  # they count the steps
+            self._end_epoch(training)
             run = Run(mode, "validation", training.clock, training.params, training.epoch)
         else:
             run = Run(mode, mode, clock_of(self._model), self.params)

@@ -10,13 +10,15 @@ import numpy as np
 
 from keras_activations import errors
 from keras_activations.backends import current, keras_private
-from keras_activations.backends.protocol import Parcel
+from keras_activations.backends.protocol import Cargo, Parcel
 from keras_activations.callbacks.base import PhasedCallback, Run
 from keras_activations.callbacks.batch_delivery import BatchDelivery, OnData
 from keras_activations.callbacks.metric import BatchDataMetric
 from keras_activations.capture.manifest import join_replicas
 from keras_activations.capture.structure import take_apart
 from keras_activations.records import Batch
+
+_ROOM_FOR_BATCHES = 64  # under TensorFlow's XLA: for `steps_per_execution`, and longer sequences
 
 
 class _Label(NamedTuple):
@@ -150,10 +152,7 @@ class MetricDataCallback(BatchDelivery, PhasedCallback):
 def _send(channel: Any, output: str | None, y_true: Any, y_pred: Any) -> None:
     if not keras_private.in_symbolic_scope():
         skeleton, arrays = take_apart((y_true, y_pred))
-        channel.send(_Label(output, skeleton), arrays, repeats=_ROOM_FOR_BATCHES)
-
-
-_ROOM_FOR_BATCHES = 4
+        channel.send(_Label(output, skeleton), arrays, Cargo.OWN_ROWS, _ROOM_FOR_BATCHES)
 
 
 def _by_batch(replicas: list[list[Parcel]]) -> list[dict[str | None, Any] | None]:

@@ -4,7 +4,7 @@ import weakref
 from typing import Any, NamedTuple
 
 from keras_activations.backends.current import tensors
-from keras_activations.backends.protocol import Place, Port
+from keras_activations.backends.protocol import Cargo, Place, Port
 from keras_activations.capture import masks
 from keras_activations.capture.manifest import (
     Bundle,
@@ -78,17 +78,17 @@ class Exporter:
         skeleton, arrays = take_apart(value)
         piece = Values(skeleton, in_loop and place is not Place.VECTORIZED)
         self.manifest.pieces.setdefault(series, []).append(piece)
-        self._port.send(piece, arrays, True, self.repeats)
+        self._port.send(piece, arrays, Cargo.OWN_ROWS, self.repeats)
 
     def send_timestep_mask(self, mask: Any, backwards: bool) -> TimestepMask:
         label = TimestepMask(backwards)
-        self._port.send(label, [tensors.cast(tensors.frozen(mask), "bool")], True, None)
+        self._port.send(label, [tensors.cast(tensors.frozen(mask), "bool")], Cargo.TENSOR, None)
         return label
 
     def finish(self) -> Manifest:
         if self._bundled:
             pieces, words = zip(*self._bundled, strict=True)
-            self._port.send(Bundle(pieces), [tensors.concatenate(words)], False, None)
+            self._port.send(Bundle(pieces), [tensors.concatenate(words)], Cargo.SUMMARY, None)
         self._bundled, self._seen = [], {}
         return self.manifest
 
@@ -135,7 +135,7 @@ class Exporter:
         arrays = [values] if rows.mask is None else [values, rows.mask]
         views = [tensors.host_view(x) for x in arrays] if place is Place.TOP else [None]
         if any(view is None for view in views):
-            self._port.send(piece, arrays, True, self.repeats)
+            self._port.send(piece, arrays, Cargo.TENSOR, self.repeats)
         else:  # now, while it is in the cache and before it is changed in place
             summary = host.summarize(views[0], needs, rows.axis, *views[1:])  # type: ignore[arg-type]
             self.manifest.ready[piece] = [summary]
@@ -145,4 +145,4 @@ class Exporter:
         if place is Place.TOP:
             self._bundled.append((piece, words))
         else:
-            self._port.send(Bundle((piece,)), [words], False, self.repeats)
+            self._port.send(Bundle((piece,)), [words], Cargo.SUMMARY, self.repeats)

@@ -29,11 +29,18 @@ class Plan:
         self.tree = layer_tree(model)
         self.node_of = {id(node.layer): node for node in self.tree}
         watched = [node for node in self.tree if node.path in wants]
+        # Before the first of these has run, no output has a gradient.
+        self.trainable = {
+            node
+            for node in (self.tree if "output_grad" in self.kinds else ())
+            if node.layer.trainable_weights
+        }
+        self.trains_own_weights = any(w.trainable for w in keras_private.own_weights(model))
         # Containers are followed too: they decide about loops and masks.
         self.followed = [
             node
             for node in (self.tree if watched else ())
-            if node.path in wants or keras_private.sublayers(node.layer)
+            if node.path in wants or node in self.trainable or keras_private.sublayers(node.layer)
         ]
         self.watched_rnns = {
             outer

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import keras
 
 from keras_activations.backends.current import tensors
-from keras_activations.backends.keras_private import get_keras_mask, set_keras_mask
+from keras_activations.backends.keras_private import get_keras_mask, own_weights, set_keras_mask
 from keras_activations.backends.protocol import Place, Port, Surroundings
 from keras_activations.capture import masks, structure
 from keras_activations.capture.calls import Call, CallStack
@@ -43,6 +43,7 @@ class Recorder:
         self._stack = CallStack()
         self._timestep_masks: dict[Call, TimestepMask] = {}
         self._loss_scale: Any = None
+        self._gradients_flow = plan.trains_own_weights
         self._saw: set[str] = set()
         self._with_gradient: set[int] | None = None
 
@@ -55,6 +56,8 @@ class Recorder:
         call = self._stack.push(node, arguments, place, at)
         if call.discarded:
             return
+        if node in self._plan.trainable:
+            self._gradients_flow |= any(weight.trainable for weight in own_weights(node.layer))
         layer, mask = node.layer, masks.first_mask(call.incoming_mask)
         if isinstance(layer, keras.layers.TimeDistributed):
             if (inner := self._plan.node_of.get(id(layer.layer))) is not None:
@@ -92,13 +95,14 @@ class Recorder:
     @_contained
     def _record_outputs(self, outputs: Any) -> Any:
         call = self._stack.calls[-1]
+        self._gradients_flow |= call.node in self._plan.trainable
         calls = [each for each in (call.whole, call) if each is not None and self._wants(each)]
         if call.discarded or call.stands_for_slice or not calls:
             return None
         layer, first = call.node.layer, next(iter(call.arguments.values()), None)
         for each in calls:
             found = masks.output_masks(layer, first, call.incoming_mask, outputs)
-            if "output_grad" in self._wants(each):
+            if "output_grad" in self._wants(each) and self._gradients_flow:
                 outputs = self._tap(each, outputs, layer, found)
             self._record(each, "output", outputs, layer, found)
         return outputs

@@ -1,6 +1,7 @@
 """Folders that logs are written to, on this machine or behind a URL."""
 
 import contextlib
+import contextlib
 import io
 import os
 import re
@@ -130,7 +131,8 @@ def append_whole(file: io.FileIO, content: bytes) -> None:
         while content:
             content = content[file.write(content) :]
     except OSError:
-        file.truncate(size)
+        with contextlib.suppress(OSError):  # the first error is the one to report
+            file.truncate(size)
         raise
 
 

@@ -1,5 +1,6 @@
 """Statistics read off a summary. A new one is a function here and an entry in `STATISTICS`."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -24,12 +25,12 @@ class Statistic(NamedTuple):
 
 def _ratio(total: str, count: str | None = None) -> Compute:
     """A total over another, or over the number of values."""
+    return functools.partial(_divide, total, count)
 
-    def compute(summary: Summary) -> float | None:
-        divisor = summary.size if count is None else summary.totals.get(count)
-        return summary.totals[total] / divisor if divisor and total in summary.totals else None
 
-    return compute
+def _divide(total: str, count: str | None, summary: Summary) -> float | None:
+    divisor = summary.size if count is None else summary.totals.get(count)
+    return summary.totals[total] / divisor if divisor and total in summary.totals else None
 
 
 def average(summary: Summary) -> float | None:

@@ -94,12 +94,12 @@ def test_steps_per_execution_and_class_weight(way):
 def test_a_custom_step_shows_what_it_hands_to_the_loss(way):
     class Autoencoder(keras.Sequential):
         def train_step(self, *args):
-            return super().train_step(*args[:-1], (args[-1] + 1, args[-1]))
+            return super().train_step(*args[:-1], (args[-1][0] + 1, args[-1][0]))
 
     model, callback = Autoencoder([keras.Input((4,)), layers.Dense(4)]), ka.DataCallback()
     model.compile("sgd", "mse", **way)
     kernel = model.get_weights()[0]
-    fit(model, X, None, callback)
+    fit(model, X, 0 * X, callback)
     np.testing.assert_array_equal(callback.batch.x, X + 1)
     np.testing.assert_array_equal(callback.batch.y_true, X)
     np.testing.assert_allclose(callback.batch.y_pred, (X + 1) @ kernel, atol=1e-5)

@@ -6,6 +6,7 @@ import pytest
 from fitting import (
     BACKEND,
     Block,
+    PlainDense,
     assert_describes,
     assert_exact,
     fit,
@@ -205,7 +206,7 @@ def test_sequence_lengths_that_change(way):
 @pytest.mark.parametrize("mode", ["full", "activations"])
 def test_remat_counts_each_value_once(way, mode):
     with keras.RematScope(mode):
-        inner = layers.Dense(4, "tanh", name="inner")
+        inner = PlainDense(4, "tanh", name="inner")
         block = Block(inner)
     model = Holder(lambda m, x: m.block(m.block(x)), way, block=block)
     model(X)

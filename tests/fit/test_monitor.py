@@ -4,17 +4,20 @@ import pytest
 from fitting import (
     BACKEND,
     Block,
+    PlainDense,
     assert_describes,
     assert_same_weights,
     fit,
     logged,
     mean_square,
     mlp,
+    mlp_gradients,
     mlp_values,
     normal,
     read_events,
     sequential,
     sizes,
+    statistics_of,
 )
 from keras import layers, ops
 from reference import assert_statistics, hard_tensors, statistics
@@ -29,9 +32,8 @@ def monitored(model, x, y, **options):
     return logged(model, x, y, ka.ActivationMonitor, **options)
 
 
-def statistics_of(record, tensor):
-    ours = (tag for tag in record.scalars if tag.split("/", 2)[2] == tensor)
-    return {tag.split("/")[1]: record.scalars[tag] for tag in ours}
+def _preactivation_and_gradients(weights):
+    return {"hidden/preactivation": X @ weights[0] + weights[1], **mlp_gradients(weights, X, Y)}
 
 
 def test_the_one_line_default(way):
@@ -113,22 +115,6 @@ def test_channels_first(way):
         assert_statistics(statistics_of(record, tensor), x.transpose(0, 2, 3, 1).reshape(-1, 3))
 
 
-def _backward(weights, x, y):
-    hidden, head = mlp_values(weights, x)
-    at_head = 2 * (head - y) / len(x)
-    at_hidden = at_head @ weights[2].T
-    before_relu = at_hidden * (hidden > 0)
-    return {
-        "hidden/preactivation": x @ weights[0] + weights[1],
-        "head/output_grad": at_head,
-        "hidden/output_grad": at_hidden,
-        "head/kernel_grad": hidden.T @ at_head,
-        "head/bias_grad": at_head.sum(0),
-        "hidden/kernel_grad": x.T @ before_relu,
-        "hidden/bias_grad": before_relu.sum(0),
-    }
-
-
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -138,7 +124,7 @@ def _backward(weights, x, y):
 )
 def test_gradients_are_unclipped_and_unscaled(way, optimizer):
     model = mlp(optimizer=optimizer(), **way)
-    expected = _backward(model.get_weights(), X, Y)
+    expected = _preactivation_and_gradients(model.get_weights())
     [record] = monitored(model, X, Y, tensors=ALL_TENSORS)
     for tag, values in expected.items():
         assert_describes(record.histograms[tag], values)
@@ -188,9 +174,9 @@ def test_frozen_layers_and_weights_without_a_gradient_are_skipped(way):
 
 def test_gradients_and_preactivations_under_remat(way):
     with keras.RematScope("full"):
-        block = Block(layers.Dense(5, "relu", name="hidden"))
+        block = Block(PlainDense(5, "relu", name="hidden"))
     model = sequential((4,), block, layers.Dense(1, name="head"), **way)
-    expected = _backward(model.get_weights(), X, Y)
+    expected = _preactivation_and_gradients(model.get_weights())
     [record] = monitored(model, X, Y, tensors=ALL_TENSORS)
     for tag, values in expected.items():
         assert_describes(record.histograms[tag.replace("hidden", "block/hidden")], values)

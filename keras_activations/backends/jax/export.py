@@ -7,12 +7,11 @@ from typing import Any
 import jax
 import jax.extend
 import jax.numpy as jnp
-import keras
 
 from keras_activations.backends import protocol
+from keras_activations.backends.jax import processes
 from keras_activations.backends.jax.callback_pieces import cut, join
-from keras_activations.backends.jax.tensors import local_rows
-from keras_activations.backends.protocol import Parcel, Place
+from keras_activations.backends.protocol import Cargo, Parcel, Place
 
 # These hand each operation straight to their parent, so a value cut off from its gradient
 # belongs to the parent.
@@ -23,17 +22,19 @@ class Channel(protocol.Channel):
     def __init__(self) -> None:
         self._inbox: list[Parcel] | None = None
 
-    def send(self, label: Any, arrays: Sequence[Any], repeats: int | None = None) -> None:
-        def receive(shapes: list[tuple[int, ...]], pieces: list[list[Any]]) -> None:
+    def send(self, label: Any, arrays: Sequence[Any], cargo: Cargo, repeats: int | None) -> None:
+        def receive(kept: list[Any], shapes: list[tuple[int, ...]], pieces: list[Any]) -> None:
             # Must never raise, which loses the weights, nor run JAX, which can hang.
             if (inbox := self._inbox) is not None:
-                inbox.append((label, list(map(join, pieces, shapes))))
+                whole = map(join, pieces, shapes)
+                inbox.append((label, [x[rows] for x, rows in zip(whole, kept, strict=True)]))
 
         # A bare callback would fire for each example under vmap, and again under remat.
         @jax.custom_batching.custom_vmap
         def emit(*values: Any) -> tuple[()]:
             shapes = [x.shape for x in values]
-            jax.debug.callback(functools.partial(receive, shapes), list(map(cut, values)))
+            kept = [processes.own_rows(s) if cargo is Cargo.OWN_ROWS else ... for s in shapes]
+            processes.call_on_each(functools.partial(receive, kept, shapes), list(map(cut, values)))
             return ()
 
         @emit.def_vmap
@@ -70,27 +71,18 @@ class Port(protocol.Port):
             return Place.TOP
         return Place.VECTORIZED if type(trace).__name__ == "BatchTrace" else Place.NESTED
 
-    def send(self, label: Any, arrays: Sequence[Any], whole: bool, repeats: int | None) -> None:
+    def send(self, label: Any, arrays: Sequence[Any], cargo: Cargo, repeats: int | None) -> None:
         if self.place() is Place.TOP:
             self.labels.append(label)
-            self.results.append([self._readable_here(x, whole) for x in arrays])
+            by_row = [cargo is Cargo.OWN_ROWS and x.shape[:1] == self._rows for x in arrays]
+            self.results.append(list(map(processes.readable_here, arrays, by_row)))
         else:
-            self._channel.send(label, arrays)
-
-    def _readable_here(self, x: Any, whole: bool) -> Any:
-        """Left alone, the compiler may put a result on devices that this process cannot read."""
-        distribution = keras.distribution.distribution()
-        if distribution is None or jax.process_count() == 1:
-            return x
-        by_row = whole and x.shape[:1] == self._rows
-        axes = jax.sharding.PartitionSpec(*[distribution.batch_dim_name] * by_row)
-        sharding = jax.sharding.NamedSharding(distribution.device_mesh.backend_mesh, axes)
-        return jax.lax.with_sharding_constraint(x, sharding)
+            self._channel.send(label, arrays, cargo, repeats)
 
 
 def to_parcels(labels: Sequence[Any], results: Sequence[Sequence[Any]]) -> list[Parcel]:
     pairs = zip(labels, results, strict=True)
-    return [(label, [local_rows(x) for x in arrays]) for label, arrays in pairs]
+    return [(label, [processes.local_rows(x) for x in arrays]) for label, arrays in pairs]
 
 
 def _opaque_trace() -> Any:

@@ -13,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.experimental.sparse import JAXSparse
 
 from keras_activations.backends import protocol
+from keras_activations.backends.jax.processes import local_rows
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.reduce import Packing, reduce
 
@@ -89,11 +90,3 @@ def _compiled_reduction(ops: Tensors, x: Any, kept_rows: Any, needs: Needs) -> t
     """Traced once for each shape, however many layers have it."""
     words, packing = reduce(ops, x, kept_rows, needs)
     return words, _Static(packing)
-
-
-def local_rows(x: Any) -> np.ndarray:
-    """Of an array whose first axis may be spread over processes."""
-    if not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated:
-        return np.asarray(x)
-    by_first_row = {shard.index[0].start or 0: shard for shard in x.addressable_shards}
-    return np.concatenate([np.asarray(by_first_row[row].data) for row in sorted(by_first_row)])

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_activations.backends import protocol
-from keras_activations.backends.protocol import Parcel, Place, Surroundings
+from keras_activations.backends.protocol import Cargo, Parcel, Place, Surroundings
 from keras_activations.backends.tensorflow import variables
 from keras_activations.backends.tensorflow.tensors import replica_index, under_xla, view
 
@@ -73,7 +73,7 @@ class Channel(protocol.Channel):
         self._lanes: dict[int, _Lane] = {}
         self._is_open = False
 
-    def send(self, label: Any, arrays: Sequence[Any], repeats: int | None = None) -> None:
+    def send(self, label: Any, arrays: Sequence[Any], cargo: Cargo, repeats: int | None) -> None:
         if (lane := self._lanes.get(replica_index())) is None:
             lane = self._lanes[replica_index()] = _Lane()
             with tf.init_scope():
@@ -128,18 +128,18 @@ class Port(protocol.Port):
             discarded="get_fn_output_signature" in names,
         )
 
-    def send(self, label: Any, arrays: Sequence[Any], whole: bool, repeats: int | None) -> None:
+    def send(self, label: Any, arrays: Sequence[Any], cargo: Cargo, repeats: int | None) -> None:
         if self.place() is Place.NESTED:
-            self._channel.send(label, arrays, repeats)
+            self._channel.send(label, arrays, cargo, repeats)
         else:
-            self._sent.append((label, [(self._store(x, whole), x.dtype) for x in arrays]))
+            self._sent.append((label, [(self._store(x, cargo), x.dtype) for x in arrays]))
 
-    def _store(self, x: Any, whole: bool) -> Any:
+    def _store(self, x: Any, cargo: Cargo) -> Any:
         if self._graph is None:
             return x
         if self._resizable:
             variable = variables.new_variable(variables.storable(x).dtype)
-        elif not whole and x.shape.is_fully_defined():
+        elif cargo is Cargo.SUMMARY and x.shape.is_fully_defined():
             variable = variables.new_variable(variables.storable(x).dtype, x.shape, x.shape[0])
         else:  # XLA fixes a variable's shape, and the batch's may change
             self.results.append(x)

@@ -105,7 +105,7 @@ class Tensors(protocol.Tensors):
         return tf.cond(tf.math.is_finite(tf.reduce_sum(x)), lambda: 0, lambda: count(x))
 
     def is_tensor(self, x: Any) -> bool:
-        return bool(tf.is_tensor(x))
+        return tf.is_tensor(x) or isinstance(x, tf.distribute.DistributedValues)
 
     def is_float(self, x: Any) -> bool:
         return bool(x.dtype.is_floating)
@@ -128,8 +128,7 @@ class Tensors(protocol.Tensors):
 
     def to_numpy(self, x: Any) -> np.ndarray:
         if isinstance(x, tf.distribute.DistributedValues):
-            parts = tf.distribute.get_strategy().experimental_local_results(x)
-            return np.concatenate([self.to_numpy(part) for part in parts])
+            return np.concatenate([self.to_numpy(part) for part in x.values])
         return np.asarray((x if isinstance(x, tf.Tensor) else self.frozen(x)).numpy())
 
     def tap(self, x: Any, receive: Callable[[Any], None]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from keras_activations.backends import protocol
-from keras_activations.backends.protocol import Parcel, Place, Surroundings
+from keras_activations.backends.protocol import Cargo, Parcel, Place, Surroundings
 from keras_activations.backends.torch.tensors import view
 
 
@@ -16,7 +16,7 @@ class Channel(protocol.Channel):
 
     # Compiled, the growing list would be a reason to compile again for each batch of a group.
     @torch.compiler.disable
-    def send(self, label: Any, arrays: Sequence[Any], repeats: int | None = None) -> None:
+    def send(self, label: Any, arrays: Sequence[Any], cargo: Cargo, repeats: int | None) -> None:
         if self._inbox is not None:
             self._inbox.append((label, arrays))
 
@@ -45,7 +45,7 @@ class Port(protocol.Port):
         replay = not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
         return Surroundings(discarded=replay)
 
-    def send(self, label: Any, arrays: Sequence[Any], whole: bool, repeats: int | None) -> None:
+    def send(self, label: Any, arrays: Sequence[Any], cargo: Cargo, repeats: int | None) -> None:
         self._sent.append((label, arrays))
 
     def parcels(self) -> list[Parcel]:

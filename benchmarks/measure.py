@@ -1,0 +1,107 @@
+"""One measurement in this process, printed as JSON. `overhead.py` starts it."""
+
+import argparse
+import json
+import os
+import random
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import recipes
+from models import WORKLOADS, Workload
+
+import keras_activations as ka
+
+NEVER = 10**9
+OURS: dict[str, Callable[[str], list[Any]]] = {
+    "control": lambda _: [],
+    "not due": lambda at: [ka.ActivationMonitor(NEVER, log_dir=at, initial_step=1)],
+    "monitor, default interval": lambda at: [ka.ActivationMonitor(log_dir=at)],
+    "histograms": lambda at: [ka.ActivationHistogramCallback(log_dir=at)],
+    "monitor": lambda at: [ka.ActivationMonitor(1, log_dir=at)],
+    "DataCallback": lambda _: [ka.DataCallback()],
+    "NaNGuard": lambda at: [ka.NaNGuard(log_dir=at)],
+    "histograms, in-graph": lambda at: [ka.ActivationHistogramCallback(log_dir=at)],
+    "monitor, in-graph": lambda at: [ka.ActivationMonitor(1, log_dir=at)],
+}
+RECIPES = {
+    "backend's recipe": recipes.OF_BACKEND[keras.backend.backend()],
+    "second forward pass": recipes.second_forward_pass,
+}
+
+
+class Stopwatch(keras.callbacks.Callback):
+    """From the first batch until the logs are written. Last in the list, it delays no dispatch."""
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if batch == 0:
+            self.start = time.perf_counter()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self.seconds = time.perf_counter() - self.start
+
+
+def seconds_per_step(work: Workload, model: keras.Model, data: Any, callbacks: list[Any]) -> float:
+    watch = Stopwatch()
+    model.fit(*data, work.batch_size, verbose=0, shuffle=False, callbacks=[*callbacks, watch])
+    return watch.seconds * work.batch_size / len(data[0])
+
+
+def step_times(work: Workload, names: list[str], rounds: int, folder: str) -> dict[str, Any]:
+    model, data = work.model(), work.data()
+
+    def ours(name: str) -> Callable[[], float]:
+        def run() -> float:
+            os.environ["KERAS_ACTIVATIONS_IN_GRAPH"] = str(int("in-graph" in name))
+            return seconds_per_step(work, model, data, OURS[name](tempfile.mkdtemp(dir=folder)))
+
+        return run
+
+    def recipe(name: str) -> Callable[[], float]:
+        own, short = work.model(), work.data(max(work.steps // 3, 2))  # they are slow
+        callbacks = RECIPES[name](own, short[0][: work.batch_size], folder)
+        return lambda: seconds_per_step(work, own, short, callbacks)
+
+    runs = {"plain": ours("control")}
+    runs |= {name: ours(name) if name in OURS else recipe(name) for name in names}
+    for run in runs.values():
+        run()  # compiles
+    timings = []
+    for _ in range(rounds):
+        timings.append({name: runs[name]() for name in random.sample(list(runs), len(runs))})
+    ratios = {name: statistics.median(t[name] / t["plain"] for t in timings) for name in names}
+    return {"plain step, ms": 1000 * statistics.median(t["plain"] for t in timings), **ratios}
+
+
+def start_up(work: Workload, name: str, folder: str) -> dict[str, float]:
+    """Seconds for a fit of one step, and peak memory after a few more, of which some are due."""
+    model, data = work.model(), work.data(1)
+    start = time.perf_counter()
+    seconds_per_step(work, model, data, OURS[name](folder))
+    seconds = time.perf_counter() - start
+    seconds_per_step(work, model, work.data(), OURS[name](folder))
+    return {"seconds": seconds, "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--variants", nargs="+", default=[*OURS, *RECIPES])
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--start-up", action="store_true")
+    options = parser.parse_args()
+    work = WORKLOADS[options.workload]
+    with tempfile.TemporaryDirectory() as folder:
+        if options.start_up:
+            print(json.dumps(start_up(work, options.variants[0], folder)))
+        else:
+            print(json.dumps(step_times(work, options.variants, options.rounds, folder)))
+
+
+if __name__ == "__main__":
+    main()

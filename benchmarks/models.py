@@ -1,0 +1,73 @@
+"""The networks that are timed, each with random data for one short fit."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import layers
+
+
+class Workload(NamedTuple):
+    build: Callable[[], keras.Model]
+    shape: tuple[int, ...]
+    batch_size: int
+    steps: int = 25  # the monitor's default interval, so that a fit holds its fair share
+
+    def model(self) -> keras.Model:
+        keras.utils.set_random_seed(0)
+        model = self.build()
+        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        return model
+
+    def data(self, steps: int | None = None) -> tuple[Any, Any]:
+        rng, rows = np.random.default_rng(0), self.batch_size * (steps or self.steps)
+        return rng.random((rows, *self.shape), "float32"), rng.integers(0, 10, rows)
+
+
+def mlp(depth: int = 2) -> keras.Model:
+    hidden = [layers.Dense(512, "relu") for _ in range(depth)]
+    return keras.Sequential([keras.Input((784,)), *hidden, layers.Dense(10)])
+
+
+def cnn() -> keras.Model:
+    return keras.Sequential(
+        [
+            keras.Input((28, 28, 1)),
+            layers.Conv2D(32, 3, activation="relu"),
+            layers.MaxPooling2D(),
+            layers.Conv2D(64, 3, activation="relu"),
+            layers.MaxPooling2D(),
+            layers.Flatten(),
+            layers.Dropout(0.5),
+            layers.Dense(10),
+        ]
+    )
+
+
+def transformer() -> keras.Model:
+    x = inputs = keras.Input((64, 128))
+    for _ in range(2):
+        normed = layers.LayerNormalization()(x)
+        x = layers.Add()([x, layers.MultiHeadAttention(4, 32)(normed, normed)])
+        wide = layers.Dense(512, "gelu")(layers.LayerNormalization()(x))
+        x = layers.Add()([x, layers.Dense(128)(wide)])
+    return keras.Model(inputs, layers.Dense(10)(layers.GlobalAveragePooling1D()(x)))
+
+
+def resnet50() -> keras.Model:
+    return keras.applications.ResNet50(
+        weights=None, input_shape=(64, 64, 3), classes=10, classifier_activation=None
+    )
+
+
+WORKLOADS = {
+    "mlp": Workload(mlp, (784,), 128, steps=100),
+    "cnn": Workload(cnn, (28, 28, 1), 128),
+    "transformer": Workload(transformer, (64, 128), 32),
+    "resnet50": Workload(resnet50, (64, 64, 3), 16, steps=4),
+    # For the growth of our time with the number of layers and of values.
+    "base": Workload(lambda: mlp(4), (784,), 512, steps=10),
+    "10x-layers": Workload(lambda: mlp(40), (784,), 512, steps=10),
+    "10x-values": Workload(lambda: mlp(4), (784,), 5120, steps=10),
+}

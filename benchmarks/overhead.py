@@ -1,0 +1,79 @@
+"""What watching costs, as ratios over the plain step. Run `make benchmark` on a quiet machine."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+BACKENDS = ["tensorflow", "jax", "torch"]
+PARTS = ["mlp", "cnn", "transformer", "resnet50", "start-up", "scaling"]
+# A fit of the deep network is too short for the default interval, and each variant compiles slowly.
+DEEP_VARIANTS = ["control", "histograms", "monitor", "backend's recipe", "second forward pass"]
+
+Table = dict[str, dict[str, float]]  # by backend, then by row
+
+
+def measure(backend: str, *arguments: str) -> dict[str, float]:
+    command = [sys.executable, str(Path(__file__).with_name("measure.py")), *arguments]
+    environment = {**os.environ, "KERAS_BACKEND": backend}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def start_up(backend: str) -> dict[str, float]:
+    plain, watched = (
+        measure(backend, "resnet50", "--start-up", "--variants", variant)
+        for variant in ("control", "monitor")
+    )
+    return {
+        "plain first step, s": plain["seconds"],
+        "first logged step": watched["seconds"] / plain["seconds"],
+        "plain peak memory, GiB": plain["memory"] / 2**20,
+        "peak memory": watched["memory"] / plain["memory"],
+    }
+
+
+def scaling(backend: str, rounds: str) -> dict[str, float]:
+    added = {}
+    for workload in ("base", "10x-layers", "10x-values"):
+        found = measure(backend, workload, "--rounds", rounds, "--variants", "monitor")
+        added[f"added ms, {workload}"] = (found["monitor"] - 1) * found["plain step, ms"]
+    return added
+
+
+def run_part(part: str, backend: str, rounds: int, variants: list[str]) -> dict[str, float]:
+    if part == "start-up":
+        return start_up(backend)
+    if part == "scaling":
+        return scaling(backend, str(rounds))
+    if part == "resnet50":
+        rounds, variants = min(rounds, 5), variants or DEEP_VARIANTS
+    chosen = ["--variants", *variants] if variants else []
+    return measure(backend, part, "--rounds", str(rounds), *chosen)
+
+
+def show(title: str, table: Table) -> None:
+    print(f"| {title} | {' | '.join(table)} |\n|{' --- |' * (len(table) + 1)}")
+    for row in next(iter(table.values())):
+        print(f"| {row} | {' | '.join(f'{column[row]:.2f}' for column in table.values())} |")
+    print(flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--variants", nargs="+", default=[], help="rows of the step-time tables")
+    parser.add_argument("--rounds", type=int, default=15)
+    options = parser.parse_args()
+    for part in options.parts:
+        columns = (run_part(part, b, options.rounds, options.variants) for b in options.backends)
+        show(part, dict(zip(options.backends, columns, strict=True)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""The `keras-activations` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from keras_activations import __version__
+from keras_activations.report.page import write_report
+
+_BACKENDS = ("tensorflow", "jax", "torch")
+_EXTRA_FOR_MODULE = {"sklearn": "demo", "jax": "jax", "torch": "torch"}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="keras-activations", description="See inside a Keras network while it trains."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    demo = commands.add_parser("demo", help="train a small CNN on digits with the monitor on")
+    demo.add_argument("--log-dir", default="logs", help="where to write (default: logs)")
+    demo.add_argument("--backend", choices=_BACKENDS, help="default: the one Keras is set to")
+    report = commands.add_parser("report", help="write one HTML file from a log folder")
+    report.add_argument("log_dir", metavar="LOG_DIR")
+    report.add_argument("-o", "--output", default="report.html", help="default: report.html")
+    return parser
+
+
+def _demo(log_dir: str, backend: str | None) -> None:
+    if backend is not None:
+        os.environ["KERAS_BACKEND"] = backend
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    try:
+        from keras_activations import demo  # Keras reads the backend as it is imported
+    except ModuleNotFoundError as error:
+        extra = _EXTRA_FOR_MODULE.get((error.name or "").partition(".")[0])
+        if extra is None:
+            raise ValueError(f"{error}. Install it, or choose another --backend.") from error
+        raise ValueError(f'{error}. In a clone, run: pip install ".[{extra}]"') from error
+    demo.run(log_dir)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        if options.command == "demo":
+            _demo(options.log_dir, options.backend)
+        else:
+            print(f"Wrote {write_report(options.log_dir, options.output)}")
+    except (ValueError, OSError) as error:
+        print(f"keras-activations: {error}", file=sys.stderr)
+        return 1
+    return 0

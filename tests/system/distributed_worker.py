@@ -1,0 +1,160 @@
+"""One process of a distributed fit: `distributed_worker.py SETUP RANK PORT PORT FOLDER`."""
+
+import contextlib
+import json
+import os
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+
+SETUPS = {
+    "mirrored": ("tensorflow", 1),
+    "multi_worker": ("tensorflow", 2),
+    "data_parallel": ("jax", 1),
+    "model_parallel": ("jax", 1),
+    "data_parallel_processes": ("jax", 2),
+    "model_parallel_processes": ("jax", 2),
+    "ddp": ("torch", 2),
+}
+_rng = np.random.default_rng(0)
+X, Y = _rng.normal(size=(17, 4)).astype("float32"), _rng.normal(size=(17, 1)).astype("float32")
+WEIGHTS = [_rng.normal(size=shape).astype("float32") for shape in [(4, 6), (6,), (6, 1), (1,)]]
+BATCH = 8
+RATE = 0.01
+
+
+def start_tensorflow(setup, rank, ports):
+    import tensorflow as tf
+
+    if setup == "mirrored":
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration()] * 2
+        )
+        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    else:
+        cluster = {"worker": [f"127.0.0.1:{port}" for port in ports]}
+        task = {"type": "worker", "index": rank}
+        os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    return strategy.scope, lambda x, y: tf.data.Dataset.from_tensor_slices((x, y)).batch(BATCH)
+
+
+def start_jax(setup, rank, ports):
+    import jax
+
+    processes = SETUPS[setup][1]
+    jax.config.update("jax_num_cpu_devices", 4 // processes)
+    if processes > 1:
+        address = f"127.0.0.1:{ports[0]}"
+        jax.distributed.initialize(
+            address,
+            2,
+            rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address,
+        )
+    from keras import distribution
+
+    if setup.startswith("data"):
+        chosen = distribution.DataParallel(auto_shard_dataset=False)
+    else:
+        layouts = distribution.LayoutMap(distribution.DeviceMesh((2, 2), ["batch", "model"]))
+        layouts["hidden/kernel"] = (None, "model")
+        chosen = distribution.ModelParallel(
+            layout_map=layouts, batch_dim_name="batch", auto_shard_dataset=False
+        )
+    distribution.set_distribution(chosen)
+    return contextlib.nullcontext, lambda x, y: own_rows(x, y, rank, processes)
+
+
+def start_torch(setup, rank, ports):
+    import torch
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    address = f"tcp://127.0.0.1:{ports[0]}"
+    torch.distributed.init_process_group("gloo", init_method=address, rank=rank, world_size=2)
+    return contextlib.nullcontext, lambda x, y: own_rows(x, y, rank, 2)
+
+
+def own_rows(x, y, rank, processes):
+    import keras
+
+    share = BATCH // processes
+
+    class Rows(keras.utils.PyDataset):
+        def __len__(self):
+            return len(x) // BATCH
+
+        def __getitem__(self, at):
+            start = at * BATCH + rank * share
+            return x[start : start + share], y[start : start + share]
+
+    return Rows()
+
+
+def repair_multi_worker_training():
+    """Keras' `fit` fails at two reductions here. Without them, our part can be tested."""
+    from keras.src.backend.tensorflow import trainer
+
+    def build(model, iterator=None, data_batch=None):
+        with model.distribute_strategy.scope():
+            model._symbolic_build(data_batch=(X, Y))
+
+    trainer.Trainer._maybe_symbolic_build = build
+    trainer._collective_all_reduce_multi_worker = lambda strategy: False
+
+
+def main(setup, rank, ports, folder, with_ours):
+    os.environ["KERAS_BACKEND"] = backend = SETUPS[setup][0]
+    scope, dataset = globals()[f"start_{backend}"](setup, rank, ports)
+    import keras
+
+    keras.utils.set_random_seed(0)
+    if setup == "multi_worker" and with_ours:
+        repair_multi_worker_training()
+
+    def new_model(metrics=()):
+        with scope():
+            hidden, head = (
+                keras.layers.Dense(6, "relu", name="hidden"),
+                keras.layers.Dense(1, name="head"),
+            )
+            model = keras.Sequential([keras.Input((4,)), hidden, head])
+            model.set_weights(WEIGHTS)
+            model.compile(keras.optimizers.SGD(RATE), "mse", metrics=list(metrics))
+        return model
+
+    rows = 17 if setup == "mirrored" else 16  # the 17th leaves a replica empty
+    data = dataset(X[:rows], Y[:rows])
+    options = {"verbose": 0, "shuffle": False}
+    if not with_ours:
+        new_model().fit(data, **options)
+        return
+
+    import keras_activations as ka
+
+    memory, batches, from_metric = ka.sinks.Memory(), [], []
+    tensors = ["input", "output", "output_grad", "weight_grad"]
+    sinks = [memory, ka.sinks.TensorBoard(folder)]
+    metric = ka.MetricDataCallback(on_data=from_metric.append)
+    callbacks = [
+        ka.ActivationMonitor(1, stats="all", tensors=tensors, eval_batches=None, sinks=sinks),
+        ka.DataCallback("hidden", on_data=batches.append),
+        metric,
+    ]
+    new_model([metric.metric]).fit(data, validation_data=data, callbacks=callbacks, **options)
+
+    broken, guard = X[:16].copy(), ka.NaNGuard(log_dir=folder)
+    broken[15] = np.nan  # in the last process's rows only
+    with contextlib.suppress(ka.NonFiniteError):
+        new_model().fit(dataset(broken, Y[:16]), epochs=3, callbacks=[guard], **options)
+    results = (memory.records, batches, from_metric, guard.finding)
+    Path(folder, f"{rank}.pickle").write_bytes(pickle.dumps(results))
+
+
+if __name__ == "__main__":
+    name, number, *free_ports, where = sys.argv[1:6]
+    main(name, int(number), free_ports, where, with_ours="--keras-alone" not in sys.argv)

@@ -1,0 +1,24 @@
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("quick_start", ["<iframe", "image/png"]),
+        ("sick_network", ["are saturated", "gradient vanishes", "are dead", "cured: []"]),
+        ("batch_data", ["the same loss: True", "found all five: True"]),
+        ("plain_jax", ["hidden"]),
+    ],
+)
+def test_notebook_runs_and_shows_what_its_text_says(name, expected, tmp_path):
+    notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    shown = str([cell.get("outputs") for cell in notebook.cells])
+    assert [text for text in expected if text not in shown] == []
+    assert "ActivationWarning" not in shown
