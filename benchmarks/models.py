@@ -17,12 +17,14 @@ class Workload(NamedTuple):
     def model(self) -> keras.Model:
         keras.utils.set_random_seed(0)
         model = self.build()
-        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        # Slow enough that random labels do not kill the ReLUs, whose zeros are cheap to count.
+        optimizer = keras.optimizers.Adam(1e-5)
+        model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
         return model
 
     def data(self, steps: int | None = None) -> tuple[Any, Any]:
         rng, rows = np.random.default_rng(0), self.batch_size * (steps or self.steps)
-        return rng.random((rows, *self.shape), "float32"), rng.integers(0, 10, rows)
+        return rng.standard_normal((rows, *self.shape), "float32"), rng.integers(0, 10, rows)
 
 
 def mlp(depth: int = 2) -> keras.Model:

@@ -19,6 +19,8 @@ from keras_activations.summaries.reduce import Packing, reduce
 # A label, and the arrays that were sent with it; None when they did not fit on their way out.
 Parcel = tuple[Any, list[np.ndarray] | None]
 
+ANY_NUMBER = 1 << 60
+
 _LOOP_FUNCTIONS = {"scan", "while_loop", "fori_loop", "map", "map_fn", "vectorized_map"}
 _FRAMEWORKS = ("keras.", "jax.", "tensorflow.")
 
@@ -115,8 +117,8 @@ class Channel(ABC):
         """`repeats`: how often this is expected to run between two drains."""
 
     @abstractmethod
-    def set_open(self, is_open: bool) -> None:
-        """Forget what was sent. While closed, as it is at first, a channel keeps nothing."""
+    def expect(self, sends: int) -> None:
+        """Forget what was sent, and keep at most this many more from each replica; at first 0."""
 
     @abstractmethod
     def drain(self) -> list[list[Parcel]]:
@@ -262,12 +264,19 @@ class SecondStep(ABC):
     def __init__(self, call: StepCall, record: Recording, taps_gradients: bool) -> None:
         self.model, self.mode, self.record = call.model, call.mode, record
         self.taps_gradients = taps_gradients
-        self.original = undecorated(getattr(self.model, f"{self.mode}_step"))
+        self.original = self.undecorated(getattr(self.model, f"{self.mode}_step"))
         # Set once the user's code has been traced: a later failure may be ours.
         self.traced = False
+        # How watched steps differ from Keras' own, in the rare case that they do.
+        self.caveat: str | None = None
         self.step = self.make_step()
         with call.model_in_use():
             self.function = self._make_function()
+
+    @staticmethod
+    def undecorated(method: Any) -> Any:
+        """The method without any compiling that the user put on it."""
+        return method
 
     @abstractmethod
     def make_step(self) -> Callable[..., Any]:
@@ -295,11 +304,6 @@ class SecondStep(ABC):
         with patched(temporary), self.step_in_place():
             getattr(self.model, f"make_{name}")(force=True)
             return getattr(self.model, name)
-
-
-def undecorated(method: Any) -> Any:
-    """The Python behind a `tf.function`, whose cached graph would hide layers, or keep ours."""
-    return getattr(method, "python_function", method)
 
 
 class Processes:

@@ -18,8 +18,6 @@ from keras_activations.capture.manifest import join_replicas
 from keras_activations.capture.structure import take_apart
 from keras_activations.records import Batch
 
-_ROOM_FOR_BATCHES = 64  # under TensorFlow's XLA: for `steps_per_execution`, and longer sequences
-
 
 class _Label(NamedTuple):
     output: str | None
@@ -62,6 +60,7 @@ class MetricDataCallback(BatchDelivery, PhasedCallback):
         self._set_up_delivery(on_data, phases)
         self._metrics: dict[str | None, BatchDataMetric] = {}
         self._channel = current.Channel()
+        self._group_size = 1
 
     @property
     def metric(self) -> BatchDataMetric:
@@ -91,7 +90,7 @@ class MetricDataCallback(BatchDelivery, PhasedCallback):
     def _metric(self, output: str | None) -> BatchDataMetric:
         if output not in self._metrics:
             metric = self._metrics[output] = BatchDataMetric(f"batch_data_{len(self._metrics)}")
-            metric.receiver = functools.partial(_send, self._channel, output)
+            metric.receiver = functools.partial(self._send, output)
         return self._metrics[output]
 
     def _begin(self, run: Run) -> None:
@@ -107,12 +106,13 @@ class MetricDataCallback(BatchDelivery, PhasedCallback):
                 "without it. Call `model.compile(..., metrics=[callback.metric])`, or with several "
                 'outputs `metrics={"a": [callback.metric_for("a")], ...}`.'
             )
+        self._group_size = self._model.steps_per_execution
         run.state = _Progress(threading.current_thread())
 
     def _before_batch(self, run: Run, index: int) -> None:
         self._collect(run)
         # Open only for our own steps: another callback may evaluate the model in between.
-        self._channel.set_open(True)
+        self._channel.expect(self._group_size * len(self._metrics))
         run.state.next_index = index
 
     def _after_batch(self, run: Run) -> None:
@@ -131,8 +131,8 @@ class MetricDataCallback(BatchDelivery, PhasedCallback):
         if first is None:
             return
         replicas = self._channel.drain()
-        self._channel.set_open(False)
-        batches = _by_batch(replicas)[: self._model.steps_per_execution]
+        self._channel.expect(0)
+        batches = _by_batch(replicas)[: self._group_size]
         if run.phase == "train":
             run.clock.reach(run.moment(first).step + len(batches))
         for index, outputs in enumerate(batches if self._wants_phase(run.phase) else (), first):
@@ -148,11 +148,10 @@ class MetricDataCallback(BatchDelivery, PhasedCallback):
             self.model  # noqa: B018  # on JAX this makes the weights readable, and safe from errors
             self._deliver(Batch(*run.moment(index), y_true=y_true, y_pred=y_pred))
 
-
-def _send(channel: Any, output: str | None, y_true: Any, y_pred: Any) -> None:
-    if not keras_private.in_symbolic_scope():
-        skeleton, arrays = take_apart((y_true, y_pred))
-        channel.send(_Label(output, skeleton), arrays, Cargo.OWN_ROWS, _ROOM_FOR_BATCHES)
+    def _send(self, output: str | None, y_true: Any, y_pred: Any) -> None:
+        if not keras_private.in_symbolic_scope():
+            skeleton, arrays = take_apart((y_true, y_pred))
+            self._channel.send(_Label(output, skeleton), arrays, Cargo.OWN_ROWS, self._group_size)
 
 
 def _by_batch(replicas: list[list[Parcel]]) -> list[dict[str | None, Any] | None]:

@@ -116,6 +116,8 @@ class _Subscription:
             )
             captured = Captured()
         watcher._receive(self._run, step, captured)
+        if captured.caveat is not None:
+            watcher._warn_once("caveat", captured.caveat)
         for path, reason in captured.missed.items():
             if path in self.paths:
                 message = f"values of layer {path!r} are missing, because {reason}."

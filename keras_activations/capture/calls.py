@@ -30,6 +30,7 @@ class Call:
     stands_for_slice: bool = False
     # For a `TimeDistributed`: the wrapped layer's call over all timesteps at once.
     whole: "Call | None" = None
+    holds_padded_scores: bool = False
     iterations: int = 0
 
     @property
@@ -78,6 +79,9 @@ class CallStack:
         outer = parent.node.layer
         call.discarded, call.masked_by = parent.discarded, parent.masked_by
         call.mask = masks.mask_within(outer, parent.arguments, call.node.layer)
+        call.holds_padded_scores = masks.holds_padded_scores(
+            outer, parent.arguments, call.node.layer
+        )
         if call.mask is None:
             call.mask = parent.mask
         if not isinstance(outer, LOOP_LAYERS):

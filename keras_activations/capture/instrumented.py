@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from keras_activations import errors
@@ -42,7 +43,7 @@ class InstrumentedStep:
             self._failure = errors.describe(error)
         else:
             try:
-                return self._failure or manifest.read(fetch())
+                return self._failure or replace(manifest.read(fetch()), caveat=self._step.caveat)
             except Exception as error:
                 return errors.describe(error)
         return self.run(call, plain, batch)  # out here, an error is Keras' own and reads so

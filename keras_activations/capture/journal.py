@@ -7,6 +7,8 @@ can take without splitting its graph.
 from collections.abc import Sequence
 from typing import Any
 
+import keras
+
 from keras_activations.backends.current import tensors
 from keras_activations.backends.keras_private import get_keras_mask, set_keras_mask
 from keras_activations.backends.protocol import Place, Surroundings
@@ -44,16 +46,20 @@ class Journal:
     """Has the methods of `Recorder` that the wrappers call."""
 
     def __init__(self, plan: Plan) -> None:
-        self._kinds, self._wants_batch = plan.kinds, BATCH in plan.wants
+        self._wants = plan.wants
         self._running: list[Node] = []
         self._entries: list[tuple[str, tuple[Any, ...], Any, tuple[Any, ...]]] = []
 
     def is_running(self, node: Node) -> bool:
         return len(self._running) > 0 and self._running[-1] is node
 
+    def _needs_values(self, node: Node, kind: str) -> bool:
+        stands_for_its_layer = isinstance(node.layer, keras.layers.TimeDistributed)
+        return stands_for_its_layer or kind in self._wants.get(node.path, {})
+
     def enter(self, node: Node, args: Any, kwargs: Any, place: Place, at: Surroundings) -> None:
         self._running.append(node)
-        noted = _note((args, kwargs), "input" in self._kinds)
+        noted = _note((args, kwargs), self._needs_values(node, "input"))
         self._entries.append(("enter", (node,), noted, (place, at)))
 
     def out_of_reach(self, node: Node) -> None:
@@ -63,8 +69,8 @@ class Journal:
         self._entries.append(("preactivation", (node,), _note((x,)), ()))
 
     def leave(self, outputs: Any) -> Any:
-        self._running.pop()
-        self._entries.append(("leave", (), _note((outputs,)), ()))
+        needs_values = self._needs_values(self._running.pop(), "output")
+        self._entries.append(("leave", (), _note((outputs,), needs_values), ()))
         return outputs
 
     def abort(self) -> None:
@@ -78,7 +84,7 @@ class Journal:
         self._entries.append(("weight_gradients", (), _note((list(gradients),)), (weights,)))
 
     def batch_fields(self, fields: dict[str, Any]) -> None:
-        if self._wants_batch:
+        if BATCH in self._wants:
             self._entries.append(("batch_fields", (), _note((fields,)), ()))
 
     def check(self, path: str, value: Any) -> None:

@@ -61,6 +61,20 @@ def output_masks(
     return {id(output): mask for output, mask in zip(flat, masks, strict=False)}
 
 
+def runs_backwards(layer: keras.Layer) -> bool:
+    """Such a layer returns its sequence reversed, and Keras leaves the mask as it was."""
+    return isinstance(layer, keras.layers.RNN) and bool(layer.go_backwards)
+
+
+def holds_padded_scores(parent: keras.Layer, arguments: dict[str, Any], child: keras.Layer) -> bool:
+    """Attention scores have padding along their rows as well, which no row mask can remove."""
+    return (
+        isinstance(parent, _ATTENTION)
+        and isinstance(child, keras.layers.Softmax | keras.layers.Dropout)
+        and any(arguments.get(f"{name}_mask") is not None for name in ("query", "value", "key"))
+    )
+
+
 def mask_within(parent: keras.Layer, arguments: dict[str, Any], child: keras.Layer) -> Any:
     """Attention takes the masks off its inputs before its projections see them."""
     if not isinstance(parent, _ATTENTION) or not isinstance(child, keras.layers.EinsumDense):

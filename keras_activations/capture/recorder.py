@@ -1,5 +1,6 @@
 """Turns what happens in one trace of the step into exports."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -44,6 +45,7 @@ class Recorder:
         self._timestep_masks: dict[Call, TimestepMask] = {}
         self._loss_scale: Any = None
         self._gradients_flow = plan.trains_own_weights
+        self._passes: collections.Counter[Series] = collections.Counter()
         self._saw: set[str] = set()
         self._with_gradient: set[int] | None = None
 
@@ -110,10 +112,16 @@ class Recorder:
     def _wants(self, call: Call) -> dict[str, Want]:
         return self._plan.wants.get(call.node.path, {})
 
-    def _rows(self, call: Call, x: Any, layer: keras.Layer, found: dict[int, Any]) -> Rows | None:
+    def _rows(
+        self, call: Call, kind: str, x: Any, layer: keras.Layer, found: dict[int, Any]
+    ) -> Rows | None:
         """None where there is padding that cannot be told from data."""
+        if call.holds_padded_scores:
+            return None
         candidates = (get_keras_mask(x), found.get(id(x)), call.mask)
         mask = next((mask for mask in candidates if mask is not None), None)
+        if kind != "input" and masks.runs_backwards(layer) and len(getattr(mask, "shape", ())) == 2:
+            mask = keras.ops.flip(mask, 1)
         axis = masks.feature_axis(layer, _rank(x))
         if call.masked_by is None:
             return Rows(axis, mask)
@@ -131,16 +139,23 @@ class Recorder:
         named = structure.named_tensors(kind, value)
         for name, x in named.items():
             series = Series(call.node.path, call.path, kind, name, len(named) == 1)
-            self._measure(series, x, want, self._rows(call, x, layer, found))
+            self._measure(series, x, want, self._rows(call, kind, x, layer, found))
         if want.values:
             series = Series(call.node.path, call.path, kind, "")
             self._exporter.send_values(series, value, call.in_loop)
 
     def _measure(self, series: Series, x: Any, want: Want, rows: Rows | None) -> None:
         if rows is None and want.summary:
-            self._exporter.manifest.miss(series, "its masked loop runs inside another trace")
-        else:
-            self._exporter.measure(series, x, want, rows or Rows())
+            if want.explicit:  # otherwise the attention layer or RNN around it covers it
+                self._exporter.manifest.miss(series, "its padding cannot be told from its data")
+            want = dataclasses.replace(want, summary=None)
+        self._exporter.measure(series, x, want, rows or Rows())
+
+    def _numbered(self, series: Series) -> Series:
+        """A step with several backward passes has gradients of different things."""
+        self._passes[series] += 1
+        number = self._passes[series]
+        return series if number == 1 else series._replace(path=f"{series.path}/pass_{number}")
 
     def _tap(self, call: Call, outputs: Any, layer: keras.Layer, found: dict[int, Any]) -> Any:
         manifest, want = self._exporter.manifest, self._wants(call)["output_grad"]
@@ -156,8 +171,8 @@ class Recorder:
                 continue
             if (why := tensors.why_no_gradient(x)) is not None:
                 manifest.reasons_for_absence[series] = f"its output has no gradient: {why}"
-            rows = self._rows(call, x, layer, found)
-            receive = functools.partial(self._output_gradient, series, want, rows)
+            rows = self._rows(call, "output_grad", x, layer, found)
+            receive = functools.partial(self._output_gradient, series, want, rows, call.in_loop)
             tapped = tensors.tap(replacements.get(id(x), x), receive)
             if tapped is not x:
                 replacements[id(x)] = tapped
@@ -169,7 +184,10 @@ class Recorder:
         return keras.tree.map_structure(lambda x: replacements.get(id(x), x), outputs)
 
     @_contained
-    def _output_gradient(self, series: Series, want: Want, rows: Rows | None, x: Any) -> None:
+    def _output_gradient(
+        self, series: Series, want: Want, rows: Rows | None, in_loop: bool, x: Any
+    ) -> None:
+        series = series if in_loop else self._numbered(series)
         gradient = tensors.global_output_gradient(self._unscaled(x))
         self._measure(series, gradient, want, rows and rows._replace(is_gradient=True))
 
@@ -215,7 +233,7 @@ class Recorder:
                 if want.summary:
                     gradient = tensors.global_weight_gradient(gradient)
                 if gradient is not None:
-                    series = Series(node.path, node.path, "weight_grad", name)
+                    series = self._numbered(Series(node.path, node.path, "weight_grad", name))
                     self._exporter.measure(series, gradient, want, Rows())
 
     @_contained

@@ -66,3 +66,4 @@ class Captured:
     values: dict[Series, Any] = field(default_factory=dict)
     # Layer path to the reason why something of it is missing.
     missed: dict[str, str] = field(default_factory=dict)
+    caveat: str | None = None

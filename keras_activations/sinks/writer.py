@@ -16,6 +16,8 @@ from keras_activations.sinks.protocol import Sink
 
 QUEUE_RECORDS = 256
 FLUSH_SECONDS = 0.5
+# Waking for every record would make this thread fight each step for the interpreter.
+NAP_SECONDS = 0.25
 PATIENCE_SECONDS = 30.0
 
 _logger = logging.getLogger("keras_activations")
@@ -52,7 +54,8 @@ class Writer:
             if self._has_room():
                 self._queue.append(record)
                 self._start()
-                self._changed.notify_all()
+                if self._is_urgent():
+                    self._changed.notify_all()
             else:
                 self._lose(_points(record), "could not keep up with training")
 
@@ -91,6 +94,9 @@ class Writer:
 
     def _has_room(self) -> bool:
         return len(self._queue) < QUEUE_RECORDS
+
+    def _is_urgent(self) -> bool:
+        return self._closing or len(self._queue) >= QUEUE_RECORDS // 4
 
     def _start(self) -> None:
         if not self._running:
@@ -131,15 +137,18 @@ class Writer:
         most_points = getattr(self.sink, "flush_points", math.inf)
         while True:
             with self._changed:
-                remaining = deadline - time.monotonic()
-                self._changed.wait_for(lambda: self._queue or self._closing, remaining)
-                if not self._queue:
-                    return
+                while not self._queue:
+                    remaining = deadline - time.monotonic()
+                    if self._closing or remaining <= 0:
+                        return
+                    self._changed.wait_for(self._is_urgent, min(remaining, NAP_SECONDS))
                 record = self._queue.popleft()
                 self._points_in_call = _points(record)
                 self._changed.notify_all()
             self._call_sink(record)
-            if time.monotonic() >= deadline or self._points_unflushed >= most_points:
+            # What a nap has gathered is written before the flush, unless the sink is slow.
+            overdue = time.monotonic() >= deadline + NAP_SECONDS * bool(self._queue)
+            if overdue or self._points_unflushed >= most_points:
                 return
 
     def _call_sink(self, record: Record | None) -> None:

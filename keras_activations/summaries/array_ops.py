@@ -14,6 +14,11 @@ class ArrayOps:
     # A module with NumPy's abs, floor, isfinite, log2, maximum, minimum, sqrt and where.
     xp: Any = np
 
+    @property
+    def integer(self) -> str:
+        """The dtype for tensors of flags and indices."""
+        return "int32"
+
     def dtype(self, x: Any) -> str:
         return "float32" if x.dtype == np.float32 else str(x.dtype)  # str() takes microseconds
 
@@ -50,7 +55,7 @@ class ArrayOps:
         return x.min(axis, initial=np.inf)
 
     def count(self, flags: Any, axis: int | None = None) -> Any:
-        return self.sum(self.cast(flags, "int32"), axis)
+        return self.sum(self.cast(flags, self.integer), axis)
 
     def power_of_two(self, exponent: Any) -> Any:
         """Exactly `2 ** exponent`, for whole floats that give a normal number."""

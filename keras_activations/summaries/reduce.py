@@ -64,7 +64,8 @@ def reduce(ops: ArrayOps, x: Any, kept_rows: Any, needs: Needs) -> tuple[Any, Pa
 
 
 def _user_totals(t: Rows, functions: tuple[RowFunction, ...]) -> dict[str, Total]:
-    whole = t.row_count >= t.ops.shape(t.x)[1]  # a function cannot be told to skip values
+    # A function cannot be told to skip values.
+    whole = t.row_count >= t.ops.constant(t.ops.shape(t.x)[1], t.row_count)
     x = t.ops.cast(t.only_usable(t.x), "float32")
     totals = {"whole_rows": Total(t.ops.count(whole))}
     for function in functions:
@@ -89,7 +90,7 @@ def _bucket_counts(t: Rows, bins: int) -> dict[str, Total]:
 
     first = bucket_of(t.low)
     index = t.only_usable(t.clip(bucket_of(t.x) - first, 0, capacity - 1), capacity)
-    counts = t.ops.bincount(t.ops.cast(index, "int32"), capacity + 1)
+    counts = t.ops.bincount(t.ops.cast(index, t.ops.integer), capacity + 1)
     return {"grid_exponent": Total(exponent), "grid_first": Total(first), "grid": Total(counts)}
 
 

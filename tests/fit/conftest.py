@@ -1,6 +1,7 @@
 """These tests run once for each backend, chosen by KERAS_BACKEND."""
 
 import functools
+import os
 
 import keras
 import pytest
@@ -18,6 +19,11 @@ WAYS = {
 
 def _compile_options(request, monkeypatch):
     options, in_step = WAYS[request.param]
+    # Tracing takes `torch.compile` seconds for each function, so only marked tests use it.
+    if keras.backend.backend() == "torch" and not (
+        "torch_compile" in request.keywords or os.environ.get("TORCH_COMPILE_ALL")
+    ):
+        options = {**options, "jit_compile": False}
     monkeypatch.setenv("KERAS_ACTIVATIONS_IN_GRAPH", str(int(in_step)))
     return options
 

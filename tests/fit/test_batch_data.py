@@ -62,6 +62,7 @@ def two_heads(metrics=None, **options):
     return model, {"ids": np.arange(11, dtype="int32"), "values": X}, {"a": Y, "b": X[:, :2]}
 
 
+@pytest.mark.torch_compile
 def test_structures_and_dtypes_in_evaluate_and_predict(way):
     model, x, y = two_heads(**way)
     batches = []
@@ -168,6 +169,7 @@ def test_metric_callback(way, group, as_list):
     assert len(batches) == 16
 
 
+@pytest.mark.torch_compile
 def test_metric_callback_with_several_outputs(way):
     callback = ka.MetricDataCallback()
     model, x, y = two_heads({name: [callback.metric_for(name)] for name in "ab"}, **way)

@@ -167,6 +167,7 @@ def test_after_kill_9_the_file_holds_all_but_the_last_two_seconds():
     assert steps_of("logs") == list(range(9))
 
 
+@pytest.mark.torch_compile
 def test_memory_is_flat_and_nothing_is_retraced_over_2000_steps(way):
     traces, marks = [], []
 

@@ -25,6 +25,7 @@ import keras_activations as ka
 X, Y = normal(7, 4), normal(7, 1, seed=1)
 
 
+@pytest.mark.torch_compile
 def test_every_step_of_training_and_validation_is_in_the_event_files(every_way, tmp_path):
     model, before = mlp(**every_way), WeightsBeforeEachStep()
     callback = ka.ActivationHistogramCallback(log_dir=tmp_path)

@@ -1,4 +1,5 @@
 import contextlib
+import re
 import warnings
 
 import keras
@@ -113,6 +114,7 @@ def test_keras_ops_loops(way, loop):
         assert_describes(histograms["loop/dense/output"], expected)
 
 
+@pytest.mark.torch_compile
 def test_vectorized_map_is_whole_or_named(way):
     model = sequential((5, 2), Looping("vectorized_map"), loss=mean_square, **way)
     expected = X @ model.get_weights()[0]
@@ -138,6 +140,7 @@ def test_a_loop_that_outgrows_its_xla_buffer_is_named_and_then_fits(monkeypatch)
 def _padded_and_not(build, way, **options):
     records = []
     for tokens in (TOKENS, np.pad(TOKENS, ((0, 0), (0, 2)))):
+        keras.backend.clear_session(free_memory=False)  # for the same automatic names
         keras.utils.set_random_seed(0)
         inputs = keras.Input(tokens.shape[1:], dtype="int32")
         embedded = layers.Embedding(10, 4, mask_zero=True, name="embed")(inputs)
@@ -149,6 +152,7 @@ def _padded_and_not(build, way, **options):
     return records[0]
 
 
+@pytest.mark.torch_compile
 def test_padding_changes_nothing_in_a_transformer(way):
     def build(x):
         x = layers.MultiHeadAttention(2, 2, name="attention")(x, x)
@@ -173,3 +177,14 @@ def test_padding_changes_nothing_in_a_chosen_cell(way, backwards):
     assert sizes(record)["rnn/cell/output_0"] == np.count_nonzero(TOKENS) * 3
     gradients = sizes(record).get("rnn/cell/output_grad_0")
     assert gradients == (None if BACKEND == "tensorflow" else np.count_nonzero(TOKENS) * 3)
+
+
+def test_padding_changes_nothing_in_a_backward_rnn_or_attention_with_dropout(way):
+    def build(x):
+        x = layers.Bidirectional(layers.SimpleRNN(2, return_sequences=True), name="both")(x)
+        attention = layers.MultiHeadAttention(2, 2, dropout=1e-9, name="attention")
+        return layers.GlobalAveragePooling1D(name="pool")(attention(x, x))
+
+    record = _padded_and_not(build, way, stats=["zero_fraction", "l2_norm"])
+    [backward] = [tag for tag in record.scalars if re.search("zero.*backward.*output_0", tag)]
+    assert record.scalars[backward] == 0  # padded steps give zeros

@@ -61,6 +61,7 @@ def test_nested_models_with_layers_of_one_name(way):
     ]
 
 
+@pytest.mark.torch_compile
 def test_a_submodel_used_twice_gives_two_series_in_call_order(way):
     dense = layers.Dense(2, kernel_initializer="ones", name="dense")
     tower = keras.Sequential([keras.Input((4,)), dense], name="tower")
@@ -238,6 +239,7 @@ def test_mixed_precision(way, policy):
     assert_describes(logged(model, X, Y)[0].histograms["d/output"], expected, tolerance=0.03)
 
 
+@pytest.mark.torch_compile
 def test_gan_with_two_optimizers(way):
     gan, memory, batches = Gan(), ka.sinks.Memory(), []
     gan.compile(**way)
@@ -254,6 +256,7 @@ def test_gan_with_two_optimizers(way):
     assert (batches[0].y_true, batches[0].y_pred) == (None, None)
 
 
+@pytest.mark.torch_compile
 def test_a_value_changed_in_place_later_is_logged_as_it_was(way):
     def body(m, x):
         hidden = m.first(x)
@@ -274,6 +277,8 @@ def test_call_and_step_decorated_with_tf_function():
     class DecoratedBlock(Block):
         @tf.function
         def call(self, x):
+            if tf.reduce_sum(x) > 1000:  # needs AutoGraph
+                x = -x
             return self.inner(x)
 
     class Decorated(keras.Sequential):
@@ -299,3 +304,12 @@ def test_a_name_is_text_even_as_a_selector():
     name = "<img src=x>|*_["
     model = sequential((4,), layers.Dense(1, name=name))
     assert sizes(logged(model, X, Y, layers=name)[0]) == {f"{name}/output": 3}
+
+
+@only_on("tensorflow")
+def test_seeded_tf_random_is_warned_of():
+    import tensorflow as tf
+
+    noise = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), output_shape=(4,))
+    with pytest.warns(ka.ActivationWarning, match="tf.random"):
+        logged(sequential((4,), noise, layers.Dense(1)), X, Y)

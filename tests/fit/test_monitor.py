@@ -14,6 +14,7 @@ from fitting import (
     mlp_gradients,
     mlp_values,
     normal,
+    only_on,
     read_events,
     sequential,
     sizes,
@@ -122,6 +123,7 @@ def test_channels_first(way):
         lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(), 1024.0),
     ],
 )
+@pytest.mark.torch_compile
 def test_gradients_are_unclipped_and_unscaled(way, optimizer):
     model = mlp(optimizer=optimizer(), **way)
     expected = _preactivation_and_gradients(model.get_weights())
@@ -198,3 +200,24 @@ def test_only_log_wandb(only):
     fit(mlp(), X, Y, ka.ActivationMonitor(1, None, only, sinks=[memory, run]))
     assert (run.steps, len(memory.records)) == ([0], 0 if only else 1)
     assert len(monitored(mlp(), X, Y, only_log_wandb=only)) == 1
+
+
+@only_on("tensorflow")
+def test_each_backward_pass_has_its_own_series():
+    import tensorflow as tf
+
+    class TwoPasses(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape(persistent=True) as tape:
+                total = ops.sum(self(data[0]))
+                losses = total, 3 * total
+            for loss in losses:
+                self.optimizer.apply(tape.gradient(loss, self.weights), self.weights)
+            return {"loss": total}
+
+    model = TwoPasses([keras.Input((4,)), layers.Dense(1, name="d")])
+    model.compile("sgd")
+    [record] = monitored(model, X, Y, tensors=["output_grad", "weight_grad"])
+    for path, factor in (("d", 1), ("d/pass_2", 3)):
+        assert_describes(record.histograms[f"{path}/output_grad"], np.full(7, factor))
+        assert_describes(record.histograms[f"{path}/bias_grad"], [7 * factor])

@@ -44,6 +44,7 @@ def test_names_where_it_arose_and_saves_the_batch(way, place, path):
         np.testing.assert_array_equal(saved["y_true"], y[6:9])
 
 
+@pytest.mark.torch_compile
 def test_restored_weights_and_the_saved_batch_reproduce_the_fault(way):
     x = X.copy()
     x[7] = 1e38
@@ -95,3 +96,14 @@ def test_large_finite_values_whose_sum_overflows_are_no_failure(way):
     guard = ka.NaNGuard()
     fit(sequential((4,), *stack, **way), np.full((12, 4), 1e38, "float32"), Y, guard)
     assert guard.finding is None
+
+
+def test_a_bad_first_batch_is_skipped_with_restore_and_warn():
+    x = X.copy()
+    x[0] = np.nan
+    model, twin = mlp(optimizer="adam"), mlp(optimizer="adam")
+    twin.set_weights(model.get_weights())
+    with pytest.warns(ka.ActivationWarning, match="as before this step"):
+        fit(model, x, Y, ka.NaNGuard(action="warn", restore_weights=True), batch_size=3)
+    fit(twin, x[3:], Y[3:], batch_size=3)
+    assert_same_weights(model, twin)

@@ -20,12 +20,13 @@ _TRANSPARENT_TRACES = ("LinearizeTrace", "JVPTrace")
 
 class Channel(protocol.Channel):
     def __init__(self) -> None:
-        self._inbox: list[Parcel] | None = None
+        self._inbox: list[Parcel] = []
+        self._room = 0
 
     def send(self, label: Any, arrays: Sequence[Any], cargo: Cargo, repeats: int | None) -> None:
         def receive(kept: list[Any], shapes: list[tuple[int, ...]], pieces: list[Any]) -> None:
             # Must never raise, which loses the weights, nor run JAX, which can hang.
-            if (inbox := self._inbox) is not None:
+            if len(inbox := self._inbox) < self._room:
                 whole = map(join, pieces, shapes)
                 inbox.append((label, [x[rows] for x, rows in zip(whole, kept, strict=True)]))
 
@@ -44,14 +45,12 @@ class Channel(protocol.Channel):
 
         emit(*arrays)
 
-    def set_open(self, is_open: bool) -> None:
+    def expect(self, sends: int) -> None:
         jax.effects_barrier()
-        self._inbox = [] if is_open else None
+        self._inbox, self._room = [], sends
 
     def drain(self) -> list[list[Parcel]]:
         jax.effects_barrier()
-        if self._inbox is None:
-            return []
         parcels, self._inbox = self._inbox, []
         return [parcels]
 

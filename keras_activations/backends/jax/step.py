@@ -144,7 +144,7 @@ class SecondStep(protocol.SecondStep):
 
     def run(self, call: StepCall, batch: Any) -> Callable[[], list[Shipment]]:
         self.traced = False
-        self._channel.set_open(True)
+        self._channel.expect(protocol.ANY_NUMBER)
         with self.step_in_place():
             returned, call.state = self.function(call.state, iter([batch]))
         # With NNX, Keras runs the class's own step whatever the instance holds.
@@ -157,7 +157,7 @@ class SecondStep(protocol.SecondStep):
             trace, _, exports = returned
             parcels = to_parcels(trace.labels, exports)
             parcels += itertools.chain(*self._channel.drain())
-            self._channel.set_open(False)
+            self._channel.expect(0)
             return [Shipment(trace.manifest, parcels)]
 
         return fetch

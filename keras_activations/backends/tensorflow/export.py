@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,21 +14,20 @@ from keras_activations.backends.tensorflow import variables
 from keras_activations.backends.tensorflow.tensors import replica_index, under_xla, view
 
 _LEAST_CAPACITY = 1 << 20
-_USUAL_REPEATS = 128
-_MAX_RANK = 8
+_USUAL_REPEATS = 32
+_LARGEST_GUESS = 1 << 24
+_HEADER_CAPACITY = 1 << 16
 
 
 class _Sender:
     """One `Channel.send` in a graph: a log of values for each array, and one of their shapes."""
 
-    def __init__(self, label: Any, arrays: Sequence[Any], repeats: int | None) -> None:
-        def capacity(size: int | None) -> int | None:
-            wanted = (size or 0) * (repeats or _USUAL_REPEATS)
-            return max(_LEAST_CAPACITY, wanted) if under_xla() else None
-
+    def __init__(
+        self, label: Any, arrays: Sequence[Any], capacity: Callable[[Any], int | None]
+    ) -> None:
         self.label = label
-        self._logs = [variables.Log(x.dtype, capacity(x.shape.num_elements())) for x in arrays]
-        self._headers = variables.Log(tf.int64, capacity(1 + _MAX_RANK * len(arrays)))
+        self._logs = [variables.Log(x.dtype, capacity(x.shape)) for x in arrays]
+        self._headers = variables.Log(tf.int64, _HEADER_CAPACITY if under_xla() else None)
 
     def send(self, arrays: Sequence[Any], turn: Any, is_open: Any) -> None:
         header = [[turn]]
@@ -58,7 +57,7 @@ class _Lane:
 
     def __init__(self) -> None:
         self.turn = variables.new_variable(tf.int64, [], None)
-        self.is_open = variables.new_variable(tf.int64, [], None)
+        self.room = variables.new_variable(tf.int64, [], None)
         self.senders: list[_Sender] = []
         self.eager: list[Parcel] = []
 
@@ -71,26 +70,39 @@ class _Lane:
 class Channel(protocol.Channel):
     def __init__(self) -> None:
         self._lanes: dict[int, _Lane] = {}
-        self._is_open = False
+        self._room = 0
+        self._largest_array = 0
 
     def send(self, label: Any, arrays: Sequence[Any], cargo: Cargo, repeats: int | None) -> None:
         if (lane := self._lanes.get(replica_index())) is None:
             lane = self._lanes[replica_index()] = _Lane()
             with tf.init_scope():
-                lane.is_open.assign(int(self._is_open))
+                lane.room.assign(self._room)
         if not tf.executing_eagerly():
-            sender = _Sender(label, arrays, repeats)
-            sender.send(arrays, lane.turn.assign_add(1), lane.is_open.read_value())
+            sender = _Sender(label, arrays, functools.partial(self._capacity, repeats))
+            is_open = tf.cast(lane.room.assign_sub(1) >= 0, tf.int64)
+            sender.send(arrays, lane.turn.assign_add(1), is_open)
             lane.senders.append(sender)
-        elif self._is_open:
+        elif len(lane.eager) < self._room:
             lane.eager.append((label, [np.asarray(x.numpy()) for x in arrays]))
 
-    def set_open(self, is_open: bool) -> None:
-        if self._is_open:
+    def _capacity(self, repeats: int | None, shape: Any) -> int | None:
+        """Sizes unknown in this trace are guessed: from an earlier one, or at 64 each."""
+        if not under_xla():
+            return None
+        if (size := shape.num_elements()) is not None:
+            self._largest_array = max(self._largest_array, size)
+        else:
+            guess = math.prod(64 if n is None else n for n in (shape if shape.rank else ()))
+            size = self._largest_array or min(guess, _LARGEST_GUESS)
+        return max(_LEAST_CAPACITY, size * (repeats or _USUAL_REPEATS))
+
+    def expect(self, sends: int) -> None:
+        if self._room:
             self.drain()
-        self._is_open = is_open
+        self._room = sends
         for lane in self._lanes.values():
-            lane.is_open.assign(int(is_open))
+            lane.room.assign(sends)
 
     def drain(self) -> list[list[Parcel]]:
         return [self._lanes[replica].drain() for replica in sorted(self._lanes)]
@@ -101,10 +113,9 @@ class Port(protocol.Port):
         super().__init__()
         self._graph = _current_graph()
         self._channel = Channel()
-        self._channel.set_open(True)
+        self._channel.expect(protocol.ANY_NUMBER)
         # For each send: its label, and for each array a variable, a value, or None for a result.
         self._sent: list[tuple[Any, list[tuple[Any, Any]]]] = []
-        self._variables: list[Any] = []
         self._resizable = not under_xla()
         self.results: list[Any] = []
 
@@ -145,33 +156,21 @@ class Port(protocol.Port):
             self.results.append(x)
             return None
         variable.assign(variables.storable(x), read_value=False)
-        self._variables.append(variable)
         return variable
 
     def close(self) -> None:
         self.results, self._graph = [], None
 
     def parcels(self, results: Sequence[Any]) -> list[Parcel]:
-        taken, returned = iter(self._take_variables() if self._variables else ()), iter(results)
+        returned = iter(results)
 
         def fetch(holder: Any, dtype: Any) -> np.ndarray:
             if isinstance(holder, tf.Variable):
-                return variables.restored(view(next(taken)), dtype)
+                return variables.restored(view(variables.read(holder, self._resizable)), dtype)
             return view(next(returned) if holder is None else holder)
 
         top: list[Parcel] = [(label, [fetch(*x) for x in arrays]) for label, arrays in self._sent]
         return top + [parcel for lane in self._channel.drain() for parcel in lane]
-
-    @functools.cached_property
-    def _take_variables(self) -> Any:
-        return tf.function(self._read_and_empty, autograph=False).get_concrete_function()
-
-    def _read_and_empty(self) -> list[Any]:
-        """Or this step's activations would stay in memory beside the next one's."""
-        values = [variable.read_value() for variable in self._variables]
-        for variable in self._variables if self._resizable else ():
-            variable.assign(tf.zeros([0], variable.dtype), read_value=False)
-        return values
 
 
 def _current_graph() -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.autograph.impl import api as autograph
 
 from keras_activations.backends import keras_private, protocol
 from keras_activations.backends.protocol import Shipment
@@ -30,7 +31,7 @@ class StepCall(protocol.StepCall):
         # The graph draws its own batches, so only the optimizer can tell how many there were.
         optimizer = self.model.optimizer
         counts_every_batch = (
-            type(self.model).train_step is keras.Model.train_step
+            self._has_keras_step()
             and not isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
             and self.model.trainable_weights
         )
@@ -48,11 +49,28 @@ class StepCall(protocol.StepCall):
         if not self.model.built:
             keras_private.build_symbolically(self.model, keras.tree.map_structure(placeholder, x))
 
+    def snapshot(self) -> Any:
+        optimizer = self.model.optimizer
+        # Its moments would be made during the step, and so keep the step's NaN.
+        if self._has_keras_step() and not optimizer.built:
+            optimizer.build(self.model.trainable_weights)
+        return super().snapshot()
+
+    def _has_keras_step(self) -> bool:
+        return type(self.model).train_step is keras.Model.train_step
+
     def _copy(self, value: Any) -> Any:
         return tf.identity(value)
 
 
 class SecondStep(protocol.SecondStep):
+    @staticmethod
+    def undecorated(method: Any) -> Any:
+        # A `tf.function`'s cached graph would hide layers from us, or keep our operations.
+        if not hasattr(method, "python_function"):
+            return method
+        return autograph.convert(recursive=True)(method.python_function)
+
     def make_step(self) -> Callable[..., Any]:
         self._traces: list[tuple[Port, Any]] = []
         # Which of the traces ran is known only to the graph, so each replica has it say so.
@@ -74,6 +92,7 @@ class SecondStep(protocol.SecondStep):
                 self._trace_that_ran[replica].assign(len(self._traces), read_value=False)
                 self._traces.append((port, manifest))
                 self.traced = True
+                self.caveat = self.caveat or _seeded_randomness(tf.compat.v1.get_default_graph())
             return (result, exports) if self._returns_exports else result
 
         return step
@@ -87,7 +106,8 @@ class SecondStep(protocol.SecondStep):
 
         def fetch() -> list[Shipment]:
             ran, self._eager_runs = self._eager_runs, {}
-            ran = ran or {r: self._traces[v.numpy()] for r, v in self._trace_that_ran.items()}
+            for replica, number in self._trace_that_ran.items():
+                ran[replica] = self._traces[int(variables.read(number))]
             in_order = (ran[replica] for replica in sorted(ran))
             return [Shipment(manifest, port.parcels(exports)) for port, manifest in in_order]
 
@@ -96,6 +116,19 @@ class SecondStep(protocol.SecondStep):
     def can_retry(self, call: StepCall, error: Exception) -> bool:
         # An XLA step changes its variables all at once, at its end.
         return self.compiled and self.traced and isinstance(error, tf.errors.OpError)
+
+
+def _seeded_randomness(graph: Any) -> str | None:
+    """Each graph has a stream of its own for `tf.random`, which starts at the same seed."""
+    for operation in graph.get_operations():
+        is_seeded = "seed2" in operation.node_def.attr and operation.get_attr("seed2")
+        if is_seeded and operation.op_def.is_stateful:
+            return (
+                f"the model draws seeded numbers from `tf.random` ({operation.type}), and watched "
+                "steps draw from a stream of their own, so training differs from an unwatched "
+                "run as with another seed. `keras.random` with a `SeedGenerator` is unaffected."
+            )
+    return None
 
 
 class Processes(protocol.Processes):

@@ -34,6 +34,11 @@ class Tensors(protocol.Tensors):
         where=tf.where,
     )
 
+    @property
+    def integer(self) -> str:
+        # Outside XLA, TensorFlow keeps int32 tensors on the host, even beside a GPU.
+        return "int32" if under_xla() or self.on_cpu() else "int64"
+
     def dtype(self, x: Any) -> str:
         return str(x.dtype.name)
 
@@ -94,7 +99,7 @@ class Tensors(protocol.Tensors):
             return super().reduce(x, kept_rows, needs)
         arrays = [x] if kept_rows is None else [x, kept_rows]
         specs = tuple(tf.TensorSpec(array.shape, array.dtype) for array in arrays)
-        function, packing = _traced_reduction(self, specs, needs, under_xla())
+        function, packing = _traced_reduction(self, specs, needs, (under_xla(), self.on_cpu()))
         return function(*arrays), packing
 
     def count_nonfinite(self, x: Any) -> Any:
@@ -168,7 +173,7 @@ class Tensors(protocol.Tensors):
 
 
 @functools.lru_cache(maxsize=256)
-def _traced_reduction(ops: Tensors, specs: Any, needs: Needs, xla: bool) -> tuple[Any, Packing]:
+def _traced_reduction(ops: Tensors, specs: Any, needs: Needs, setting: Any) -> tuple[Any, Packing]:
     """Tracing a reduction takes a tenth of a second, and a deep network repeats a few shapes."""
     packings = []
 

@@ -1,5 +1,6 @@
 """Variables that a graph writes and the host reads."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -22,6 +23,22 @@ def new_variable(dtype: Any, shape: Any = None, size: int | None = 0) -> Any:
 
     with ThreadPoolExecutor(1) as outside:
         return outside.submit(make).result()
+
+
+def read(variable: Any, and_empty: bool = False) -> Any:
+    """Emptied, or this step's activations would stay in memory beside the next one's.
+
+    The raw operations take a fraction of the time of the variable's own methods.
+    """
+    value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+    if and_empty:
+        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=_nothing(variable.dtype))
+    return value
+
+
+@functools.cache
+def _nothing(dtype: Any) -> Any:
+    return tf.zeros([0], dtype)
 
 
 def storable(x: Any) -> Any:

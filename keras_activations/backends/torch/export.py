@@ -12,20 +12,19 @@ from keras_activations.backends.torch.tensors import view
 
 class Channel(protocol.Channel):
     def __init__(self) -> None:
-        self._inbox: list[tuple[Any, Sequence[Any]]] | None = None
+        self._inbox: list[tuple[Any, Sequence[Any]]] = []
+        self._room = 0
 
     # Compiled, the growing list would be a reason to compile again for each batch of a group.
     @torch.compiler.disable
     def send(self, label: Any, arrays: Sequence[Any], cargo: Cargo, repeats: int | None) -> None:
-        if self._inbox is not None:
+        if len(self._inbox) < self._room:
             self._inbox.append((label, arrays))
 
-    def set_open(self, is_open: bool) -> None:
-        self._inbox = [] if is_open else None
+    def expect(self, sends: int) -> None:
+        self._inbox, self._room = [], sends
 
     def drain(self) -> list[list[Parcel]]:
-        if self._inbox is None:
-            return []
         sent, self._inbox = self._inbox, []
         return [[(label, [view(x) for x in arrays]) for label, arrays in sent]]
 

@@ -1,5 +1,6 @@
 """PyTorch's step functions."""
 
+import importlib
 import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -50,8 +51,23 @@ class SecondStep(protocol.SecondStep):
                 call.run_plain(self.function, batch)
             return call.results[-1]
 
+        random_state = _random_state() if uncompile else None
         _, manifest = self.record(port, run_step, batch)
+        if uncompile and _random_state() != random_state:
+            self.caveat = (
+                "to show output gradients, watched steps run without `torch.compile` and draw "
+                "other random numbers, so training differs from an unwatched run as with another "
+                "seed. Set `torch._inductor.config.fallback_random = True` to avoid that."
+            )
         return lambda: [Shipment(manifest, port.parcels())]
+
+
+def _random_state() -> list[bytes] | None:
+    """None where compiled and eager code draw the same numbers."""
+    if importlib.import_module("torch._inductor.config").fallback_random:
+        return None
+    on_devices = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_devices)]
 
 
 class Processes(protocol.Processes):

@@ -1,0 +1,126 @@
+"""What watching costs, as counts. Times belong in `benchmarks/`."""
+
+import keras
+import numpy as np
+import pytest
+from fitting import (
+    BACKEND,
+    assert_describes,
+    fit,
+    logged,
+    mlp,
+    mlp_values,
+    normal,
+    only_on,
+    sequential,
+)
+from keras import layers
+
+import keras_activations as ka
+from keras_activations.backends import current
+from keras_activations.capture import manifest
+from keras_activations.summaries import host
+
+
+@pytest.fixture
+def transfers(monkeypatch):
+    """For each step, the size in bytes of each array that came to the host."""
+    steps, read = [], manifest.read
+
+    def counting(shipments):
+        parcels = [arrays for shipment in shipments for _, arrays in shipment.parcels]
+        steps.append([array.nbytes for arrays in parcels for array in arrays])
+        return read(shipments)
+
+    monkeypatch.setattr(manifest, "read", counting)
+    return steps
+
+
+@pytest.mark.parametrize("jit_compile", [False, BACKEND != "torch"])
+def test_on_an_accelerator_only_summaries_cross_in_one_transfer(
+    jit_compile, transfers, monkeypatch
+):
+    monkeypatch.setattr(type(current.tensors), "on_cpu", lambda self: False)
+    model, x = mlp(jit_compile=jit_compile), normal(5008, 4)
+    hidden, _ = mlp_values(model.get_weights(), x[:5000])
+    options = {"batch_size": 5000}
+    records = logged(model, x, x[:, :1], ka.ActivationMonitor, fit_options=options)
+    assert_describes(records[0].histograms["hidden/output"], hidden)
+    [large], [small] = transfers
+    assert large == small < 1500  # three tensors, two of them with a histogram
+
+
+def test_a_tensor_between_two_layers_is_summarized_once(monkeypatch):
+    shapes, summarize = [], host._summarize_rows
+    monkeypatch.setattr(
+        host, "_summarize_rows", lambda x, needs: shapes.append(x.shape) or summarize(x, needs)
+    )
+    inner = keras.Sequential([layers.Dense(5), layers.Dense(6)])
+    model = sequential((4,), inner, layers.Dense(1))
+    fit(model, normal(3, 4), normal(3, 1), ka.ActivationMonitor(), ka.ActivationHistogramCallback())
+    assert shapes == [(3, 4), (3, 5), (3, 6), (3, 1)]
+
+
+def test_log_size_does_not_depend_on_batch_size(tmp_path):
+    def size(copies):
+        keras.utils.set_random_seed(0)
+        x, folder = np.tile(normal(8, 4), (copies, 1)), tmp_path / str(copies)
+        fit(mlp(), x, x[:, :1], ka.ActivationMonitor(log_dir=folder), batch_size=len(x))
+        return sum(path.stat().st_size for path in folder.rglob("*tfevents*"))
+
+    assert size(1) == size(1000)
+
+
+@only_on("jax", "torch")
+def test_keras_keeps_its_asynchronous_dispatch_unless_a_subclass_needs_order():
+    class NeedsOrder(ka.DataCallback):
+        def on_train_batch_end(self, batch, logs=None): ...
+
+    ours = [ka.ActivationMonitor(), ka.DataCallback(), ka.NaNGuard()]
+    assert keras.callbacks.CallbackList(ours)._async_train
+    assert not keras.callbacks.CallbackList([NeedsOrder()])._async_train
+
+
+@only_on("jax")
+def test_the_state_is_not_copied_back_into_the_model_on_every_step(monkeypatch):
+    assigned, assign = [], keras.Variable.assign
+
+    def count(callbacks, steps):
+        model = mlp()
+        fit(model, normal(2, 4), normal(2, 1), *callbacks, batch_size=1)
+        assigned.clear()
+        fit(model, normal(steps, 4), normal(steps, 1), *callbacks, batch_size=1)
+        return len(assigned)
+
+    monkeypatch.setattr(keras.Variable, "assign", lambda v, x: assigned.append(v) or assign(v, x))
+    assert count([ka.ActivationMonitor(1), ka.DataCallback()], 20) == count([], 20) > 0
+
+
+@only_on("torch")
+@pytest.mark.inductor
+def test_torch_compile_gets_one_graph_compiled_once_and_the_same_weights():
+    import torch
+    from torch._dynamo.utils import counters
+
+    def trained(*callbacks):
+        keras.utils.set_random_seed(0)
+        stack = layers.Dense(5, "relu"), layers.Dropout(0.5), layers.Dense(1)
+        model = sequential((4,), *stack, jit_compile=True)
+        torch.compiler.reset()
+        counters.clear()
+        fit(model, normal(20, 4), normal(20, 1), *callbacks, batch_size=4)
+        return model.get_weights(), counters["stats"]["unique_graphs"], len(counters["graph_break"])
+
+    plain, *plain_counts = trained()
+    tensors = ["input", "output", "preactivation", "weight_grad"]
+    watched, *counts = trained(ka.ActivationMonitor(1, tensors=tensors), ka.DataCallback(None))
+    assert counts == plain_counts
+    for ours, theirs in zip(watched, plain, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+
+@only_on("torch")
+def test_output_gradients_under_torch_compile_warn_of_other_random_numbers():
+    model = sequential((4,), layers.Dense(1), layers.Dropout(0.5), jit_compile=True)
+    with pytest.warns(ka.ActivationWarning, match="fallback_random"):
+        fit(model, normal(4, 4), normal(4, 1), ka.ActivationMonitor(tensors=["output_grad"]))

@@ -1,0 +1,100 @@
+"""Each private Keras name still does what we use it for."""
+
+import threading
+
+import keras
+import numpy as np
+from fitting import fit, mlp, normal, only_on
+from keras import layers, ops
+
+from keras_activations.backends import keras_private
+from keras_activations.patching import patched
+
+X, Y = normal(4, 4), normal(4, 1)
+
+
+def test_layers_and_weights():
+    with keras.RematScope("full"):
+        rnn = layers.SimpleRNN(2)
+    model = keras.Sequential([keras.Input((3, 1)), rnn])
+    assert keras_private.sublayers(model) == [rnn] and keras_private.sublayers(rnn) == [rnn.cell]
+    assert keras_private.own_weights(rnn) == [] and len(keras_private.own_weights(rnn.cell)) == 3
+    assert keras_private.uses_remat(rnn) and not keras_private.uses_remat(model)
+
+
+def test_masks():
+    masked = layers.Masking()(np.array([[[1.0], [0.0]]]))
+    assert ops.convert_to_numpy(keras_private.get_keras_mask(masked)).tolist() == [[True, False]]
+    keras_private.set_keras_mask(masked, None)
+    assert keras_private.get_keras_mask(masked) is None
+
+
+def test_symbolic_build():
+    seen = []
+
+    class Model(keras.Model):
+        def call(self, x):
+            seen.append(keras_private.in_symbolic_scope())
+            return x
+
+    keras_private.build_symbolically(model := Model(), keras.KerasTensor((2, 4)))
+    assert model.built and seen and all(seen) and not keras_private.in_symbolic_scope()
+
+
+def test_optimizer_and_compile_settings():
+    inner, metric = keras.optimizers.SGD(gradient_accumulation_steps=2), keras.metrics.Mean()
+    model = mlp(optimizer=keras.optimizers.LossScaleOptimizer(inner), weighted_metrics=[metric])
+    assert any(found is metric for found in keras_private.compiled_metrics(model))
+    model.compile(model.optimizer, "mse")
+    fit(model, X, Y, batch_size=1)
+    assert keras_private.batches_applied(model.optimizer) == 4
+    assert list(map(id, keras_private.built_for(inner))) == list(map(id, model.trainable_weights))
+    with patched(keras_private.eager_settings(model)):
+        assert model.run_eagerly and not model.jit_compile
+
+
+@only_on("jax", "torch")
+def test_waiting_for_batch_end_hooks():
+    release, ended = threading.Event(), []
+
+    class Late(keras.callbacks.Callback):
+        async_safe = True
+
+        def on_train_batch_end(self, batch, logs=None):
+            release.wait(30)
+            ended.append(batch)
+
+        def on_test_begin(self, logs=None):
+            threading.Timer(0.1, release.set).start()
+            keras_private.await_batch_end_hooks()
+            self.ended_before_validation = len(ended)
+
+    fit(mlp(), X, Y, late := Late(), batch_size=2, validation_data=(X, Y))
+    assert late.ended_before_validation == 2
+
+
+@only_on("tensorflow")
+def test_logits_attribute():
+    logits = ops.ones((1, 2))
+    assert getattr(keras.activations.softmax(logits), keras_private.LOGITS_ATTRIBUTE) is logits
+
+
+@only_on("jax")
+def test_jax_state_and_groups():
+    model, seen = mlp(steps_per_execution=4), []
+    fit(model, X, Y)
+    function = model.train_function
+
+    def spy(state, iterator):
+        seen.append(item := next(iterator))
+        variables = keras_private.jax_state_variables(model, "train")
+        keras_private.put_jax_state(model, variables, state)
+        assert model.weights[0].value is state[0][0]
+        state = keras_private.take_jax_state(variables)
+        keras_private.resume_jax_loop(model)
+        return function(state, iter([item]))
+
+    model.train_function = spy
+    fit(model, X, Y)
+    assert isinstance(seen[0], keras_private.UnstackedGroup or tuple)
+    assert int(model.optimizer.iterations.numpy()) == 2
