@@ -15,6 +15,7 @@ from keras_activations.capture.clock import clock_of
 from keras_activations.capture.instrumented import instrumented_step
 from keras_activations.capture.interval import Moment
 from keras_activations.capture.request import Captured, Request
+from keras_activations.sinks import writer
 
 _DRIVERS = {"fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"}
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
@@ -114,8 +115,11 @@ class StandIn:
         call = current.StepCall(self._model, self._mode, args)
         try:
             return self._run_group(call, plain)
+        except StopIteration:  # the data ran out, as it may in any epoch
+            raise
         except BaseException:
             call.abandon()
+            writer.catch_up()
             raise
 
     def _run_group(self, call: StepCall, plain: Callable[..., Any]) -> Any:

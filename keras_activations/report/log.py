@@ -10,6 +10,7 @@ from keras_activations.report.history import History
 from keras_activations.report.progress import Progress
 from keras_activations.sinks import event_format
 from keras_activations.sinks.folders import LogDir, as_folder
+from keras_activations.sinks.writer import catch_up
 
 if TYPE_CHECKING:
     from keras_activations.report.page import Report
@@ -87,6 +88,7 @@ class Log:
 def load(log_dir: LogDir) -> Log:
     """Read what the callbacks wrote under `log_dir`, unsampled, also while training goes on."""
     folder = as_folder(log_dir)
+    catch_up()
     histories: dict[str, History] = {}
     for file_number, record in _records(files.run_files(folder)):
         if record.scalars or record.histograms or record.findings:

@@ -1,7 +1,6 @@
 """Folders that logs are written to, on this machine or behind a URL."""
 
 import contextlib
-import contextlib
 import io
 import os
 import re

@@ -83,6 +83,16 @@ class Writer:
                 )
             self._trouble, self._lost = None, 0
 
+    def catch_up(self) -> None:
+        """Wait for the queue without ending the pass."""
+        with self._changed:
+            was_closing = self._closing
+            self.set_closing(True)
+            try:
+                self._changed.wait_for(lambda: not self._running or self._hanging, PATIENCE_SECONDS)
+            finally:
+                self._closing = was_closing
+
     def issue_notices(self) -> None:
         while self._notices:
             errors.warn(self._notices.popleft())
@@ -193,6 +203,13 @@ class Outlet:
 
     def flush(self) -> None:
         _finish(self._writers)
+
+
+def catch_up() -> None:
+    """Let this process's files hold every finished step, also after `fit` has raised."""
+    for writer in list(_writers.values()):
+        if writer.lossless:
+            writer.catch_up()
 
 
 def _finish(writers: list[Writer]) -> None:

@@ -62,6 +62,8 @@ def test_after_ctrl_c_the_model_is_as_keras_alone_would_leave_it(way, hook, fini
         assert_unwrapped(each)
         each.train_on_batch(X[:5], Y[:5])
         fit(each, X, Y, batch_size=5)
+        if ours:
+            assert list(ka.load("logs").histograms["train"]["head/output"]) == list(range(finished))
     assert_same_weights(model, twin)
     eventually(lambda: steps_of("logs"), list(range(finished)))
     assert logged(model, X, Y)[0].step == finished + 5
