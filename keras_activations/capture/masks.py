@@ -52,7 +52,8 @@ def output_masks(
     if isinstance(layer, keras.layers.TimeDistributed):  # it drops the mask, not the padding
         return {id(output): first_mask(incoming) for output in keras.tree.flatten(outputs)}
     only_passes_on = type(layer).compute_mask is keras.Layer.compute_mask
-    if not layer.supports_masking or (incoming is None and only_passes_on):
+    # An RNN knows its output's mask even where it does not claim to support masking.
+    if only_passes_on and (incoming is None or not layer.supports_masking):
         return {}
     flat = keras.tree.flatten(outputs)
     if all(get_keras_mask(output) is not None for output in flat):

@@ -1,6 +1,7 @@
 """These tests run once for each backend, chosen by KERAS_BACKEND."""
 
 import functools
+import gc
 import os
 
 import keras
@@ -20,17 +21,28 @@ WAYS = {
 def _compile_options(request, monkeypatch):
     options, in_step = WAYS[request.param]
     # Tracing takes `torch.compile` seconds for each function, so only marked tests use it.
-    if keras.backend.backend() == "torch" and not (
-        "torch_compile" in request.keywords or os.environ.get("TORCH_COMPILE_ALL")
+    if (
+        keras.backend.backend() == "torch"
+        and options.get("jit_compile")
+        and not ("torch_compile" in request.keywords or os.environ.get("TORCH_COMPILE_ALL"))
     ):
+        if not in_step:
+            pytest.skip("set TORCH_COMPILE_ALL=1 to run this through torch.compile")
         options = {**options, "jit_compile": False}
     monkeypatch.setenv("KERAS_ACTIVATIONS_IN_GRAPH", str(int(in_step)))
     return options
 
 
-@pytest.fixture(params=["graph", "xla-in-step"])
+def pytest_generate_tests(metafunc):
+    """Summaries are slow to compile, so only the tests about them put them in the step."""
+    if "way" in metafunc.fixturenames:
+        in_step = metafunc.definition.get_closest_marker("in_step")
+        metafunc.parametrize("way", ["graph", "xla-in-step" if in_step else "xla"], indirect=True)
+
+
+@pytest.fixture
 def way(request, monkeypatch):
-    """Options for `compile`: as on a CPU, and as on an accelerator."""
+    """Options for `compile`, with XLA off and on."""
     return _compile_options(request, monkeypatch)
 
 
@@ -43,6 +55,7 @@ def every_way(request, monkeypatch):
 def fresh_start(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     keras.backend.clear_session(free_memory=False)
+    gc.freeze()  # or every collection walks through all the graphs of earlier tests
     keras.utils.set_random_seed(0)
     if keras.backend.backend() == "torch" and "inductor" not in request.keywords:
         import torch

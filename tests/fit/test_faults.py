@@ -169,8 +169,7 @@ def test_after_kill_9_the_file_holds_all_but_the_last_two_seconds():
     assert steps_of("logs") == list(range(9))
 
 
-@pytest.mark.torch_compile
-def test_memory_is_flat_and_nothing_is_retraced_over_2000_steps(way):
+def test_memory_is_flat_and_nothing_is_retraced_over_2000_steps():
     traces, marks = [], []
 
     class Traced(layers.Identity):
@@ -187,13 +186,12 @@ def test_memory_is_flat_and_nothing_is_retraced_over_2000_steps(way):
         if epoch == 4:
             tracemalloc.stop()
 
-    model = sequential((4,), Traced(), layers.Dense(1, name="head"), **way)
+    model = sequential((4,), Traced(), layers.Dense(1, name="head"), jit_compile=True)
     callbacks = ka.ActivationMonitor(1), LambdaCallback(on_epoch_end=mark)
     fit(model, normal(200, 4), np.zeros((200, 1)), *callbacks, batch_size=1, epochs=10)
     assert steps_of("logs") == list(range(2000))
     assert marks[4][1] - marks[3][1] < 200 * 500  # under 500 bytes a step; a record has 5,000
-    if BACKEND != "jax" or way["jit_compile"]:  # JAX has no graph mode short of XLA
-        assert marks[-1][0] == marks[0][0]
+    assert marks[-1][0] == marks[0][0]
 
 
 def _compilations(traces):

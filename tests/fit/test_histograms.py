@@ -22,6 +22,8 @@ from reference import hard_tensors
 
 import keras_activations as ka
 
+pytestmark = pytest.mark.in_step
+
 X, Y = normal(7, 4), normal(7, 1, seed=1)
 
 

@@ -42,10 +42,12 @@ def test_symbolic_build():
 
 
 def test_optimizer_and_compile_settings():
-    inner, metric = keras.optimizers.SGD(gradient_accumulation_steps=2), keras.metrics.Mean()
+    inner, metric = (
+        keras.optimizers.SGD(gradient_accumulation_steps=2),
+        keras.metrics.MeanAbsoluteError(),
+    )
     model = mlp(optimizer=keras.optimizers.LossScaleOptimizer(inner), weighted_metrics=[metric])
     assert any(found is metric for found in keras_private.compiled_metrics(model))
-    model.compile(model.optimizer, "mse")
     fit(model, X, Y, batch_size=1)
     assert keras_private.batches_applied(model.optimizer) == 4
     assert list(map(id, keras_private.built_for(inner))) == list(map(id, model.trainable_weights))

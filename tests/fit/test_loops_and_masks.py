@@ -21,6 +21,8 @@ from keras import layers, ops
 
 import keras_activations as ka
 
+pytestmark = pytest.mark.in_step
+
 X, Y = normal(3, 5, 2), normal(3, 1)
 TOKENS = np.array([[1, 2, 3, 0, 0], [4, 0, 0, 0, 0], [5, 6, 7, 8, 9]])
 
@@ -181,10 +183,9 @@ def test_padding_changes_nothing_in_a_chosen_cell(way, backwards):
 
 def test_padding_changes_nothing_in_a_backward_rnn_or_attention_with_dropout(way):
     def build(x):
-        x = layers.Bidirectional(layers.SimpleRNN(2, return_sequences=True), name="both")(x)
-        attention = layers.MultiHeadAttention(2, 2, dropout=1e-9, name="attention")
-        return layers.GlobalAveragePooling1D(name="pool")(attention(x, x))
+        x = layers.MultiHeadAttention(2, 2, dropout=1e-9, name="attention")(x, x)
+        return layers.Bidirectional(layers.SimpleRNN(2, return_sequences=True), name="both")(x)
 
-    record = _padded_and_not(build, way, stats=["zero_fraction", "l2_norm"])
+    record = _padded_and_not(build, way, stats=["zero_fraction", "l2_norm"], tensors=["output"])
     [backward] = [tag for tag in record.scalars if re.search("zero.*backward.*output_0", tag)]
     assert record.scalars[backward] == 0  # padded steps give zeros

@@ -149,6 +149,7 @@ def test_dict_list_integer_boolean_and_missing_outputs(way):
     assert not [tag for tag in record.scalars if "ids" in tag or "flags" in tag]
 
 
+@pytest.mark.in_step
 def test_lstm_with_its_states(way):
     inputs = keras.Input((5, 2))
     outputs = layers.LSTM(4, return_sequences=True, return_state=True, name="lstm")(inputs)
@@ -197,6 +198,7 @@ def test_sparse_output_is_skipped_with_a_warning():
     assert sizes(record) == {"dense/output": 3}
 
 
+@pytest.mark.in_step
 def test_sequence_lengths_that_change(way):
     lengths = [2, 5, 3, 5]
     model = sequential((None, 2), layers.Dense(4, name="d"), loss=mean_square, **way)
@@ -205,6 +207,7 @@ def test_sequence_lengths_that_change(way):
 
 
 @pytest.mark.parametrize("mode", ["full", "activations"])
+@pytest.mark.in_step
 def test_remat_counts_each_value_once(way, mode):
     with keras.RematScope(mode):
         inner = PlainDense(4, "tanh", name="inner")
@@ -233,6 +236,7 @@ def test_quantized_and_lora_layers(way):
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.in_step
 def test_mixed_precision(way, policy):
     model = sequential((4,), layers.Dense(5, name="d", dtype=policy), **way)
     expected = X @ model.get_weights()[0]
@@ -240,6 +244,7 @@ def test_mixed_precision(way, policy):
 
 
 @pytest.mark.torch_compile
+@pytest.mark.in_step
 def test_gan_with_two_optimizers(way):
     gan, memory, batches = Gan(), ka.sinks.Memory(), []
     gan.compile(**way)

@@ -37,6 +37,7 @@ def _preactivation_and_gradients(weights):
     return {"hidden/preactivation": X @ weights[0] + weights[1], **mlp_gradients(weights, X, Y)}
 
 
+@pytest.mark.in_step
 def test_the_one_line_default(way):
     model = mlp(**way)
     hidden, head = mlp_values(model.get_weights(), X[:2])
@@ -61,6 +62,7 @@ def test_the_one_line_default(way):
     assert [step for step, _ in events["head/output"]] == [0, 25]
 
 
+@pytest.mark.in_step
 def test_every_statistic_on_hard_data_pooled_over_batches(way):
     model, memory = sequential((21,), layers.Identity(name="same"), **way), ka.sinks.Memory()
     monitor = ka.ActivationMonitor(stats="all", eval_batches=None, sinks=[memory])
@@ -71,6 +73,7 @@ def test_every_statistic_on_hard_data_pooled_over_batches(way):
         assert_statistics(statistics_of(record, "same/output_0"), values)
 
 
+@pytest.mark.in_step
 def test_float16_near_300_does_not_overflow(way):
     x = (300 + normal(7, 4)).astype("float16")
     stack = layers.Identity(name="same", dtype="float16"), layers.Dense(1)
@@ -78,6 +81,7 @@ def test_float16_near_300_does_not_overflow(way):
     assert_statistics(statistics_of(record, "same/output_0"), x)
 
 
+@pytest.mark.in_step
 def test_dead_and_saturated_fractions(way):
     bias = keras.initializers.Constant([-100, -100, *[100] * 6])
     relu = layers.Dense(8, "relu", bias_initializer=bias, name="relu")
@@ -95,6 +99,7 @@ def test_dead_and_saturated_fractions(way):
     }
 
 
+@pytest.mark.in_step
 def test_own_function_is_averaged_over_unmasked_rows(way):
     x = normal(4, 3, 2)
     x[:, 2] = 0
@@ -107,6 +112,7 @@ def test_own_function_is_averaged_over_unmasked_rows(way):
     assert found == pytest.approx(np.ptp(x[:, :2], axis=-1).mean())
 
 
+@pytest.mark.in_step
 def test_channels_first(way):
     x = normal(2, 3, 4, 5)
     pad = layers.ZeroPadding2D(0, data_format="channels_first", name="pad")
@@ -174,6 +180,7 @@ def test_frozen_layers_and_weights_without_a_gradient_are_skipped(way):
     assert sizes(record) == {"s/output_grad": 7, "s/used_grad": 1}
 
 
+@pytest.mark.in_step
 def test_gradients_and_preactivations_under_remat(way):
     with keras.RematScope("full"):
         block = Block(PlainDense(5, "relu", name="hidden"))
