@@ -264,7 +264,7 @@ class SecondStep(ABC):
     def __init__(self, call: StepCall, record: Recording, taps_gradients: bool) -> None:
         self.model, self.mode, self.record = call.model, call.mode, record
         self.taps_gradients = taps_gradients
-        self.original = self.undecorated(getattr(self.model, f"{self.mode}_step"))
+        self.original = self.undecorated(self.model, f"{self.mode}_step")
         # Set once the user's code has been traced: a later failure may be ours.
         self.traced = False
         # How watched steps differ from Keras' own, in the rare case that they do.
@@ -274,9 +274,9 @@ class SecondStep(ABC):
             self.function = self._make_function()
 
     @staticmethod
-    def undecorated(method: Any) -> Any:
+    def undecorated(owner: Any, name: str) -> Any:
         """The method without any compiling that the user put on it."""
-        return method
+        return getattr(owner, name)
 
     @abstractmethod
     def make_step(self) -> Callable[..., Any]:

@@ -53,7 +53,7 @@ def _layer_patches(node: Node, plan: Plan, audience: Audience) -> list[Patch]:
     layer = node.layer
     names = ["call"] if layer.quantization_mode is None else ["call", "quantized_call"]
     patches: list[Patch] = [
-        (layer, name, _wrap_call(node, SecondStep.undecorated(getattr(layer, name)), audience))
+        (layer, name, _wrap_call(node, SecondStep.undecorated(layer, name), audience))
         for name in names
     ]
     if keras_private.uses_remat(layer):
@@ -103,7 +103,7 @@ def _wrap_remat(node: Node, audience: Audience) -> Function:
     """Observe from outside the part that remat traces apart and replays."""
     rematerialize = node.layer.rematerialized_call
     name = "call" if node.layer.quantization_mode is None else "quantized_call"
-    unobserved = SecondStep.undecorated(getattr(node.layer, name))
+    unobserved = SecondStep.undecorated(node.layer, name)
 
     def rematerialized_call(_: Function, *args: Any, **kwargs: Any) -> Function:
         # A new function each time, or JAX would reuse its trace of an earlier call.

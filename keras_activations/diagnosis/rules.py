@@ -12,7 +12,8 @@ from keras_activations.summaries.summary import Summary
 ENOUGH_ROWS = 256
 ENOUGH_STEPS = 3
 DEAD_SHARE = 0.5
-SATURATED_SHARE = 0.6
+SATURATED_SHARE_UNTRAINED = 0.6
+SATURATED_SHARE = 0.85  # a healthy layer grows more decided as it learns
 SIGNAL_GROWTH = 300.0
 HEAD_GROWTH = 1e7
 SIGNAL_DECAY = 1e-3
@@ -61,9 +62,9 @@ def saturated_share(seen: Observation) -> float:
 
 
 def extend_saturation(before: Streak | None, seen: Observation, step: int) -> Streak | None:
-    if saturated_share(seen) <= SATURATED_SHARE:
-        return None
     rows, steps, since = before or Streak(0, 0, step)
+    if saturated_share(seen) <= (SATURATED_SHARE if since else SATURATED_SHARE_UNTRAINED):
+        return None
     return Streak(rows + seen.summary.totals["filled_rows"], steps + 1, since)
 
 

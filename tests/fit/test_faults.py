@@ -28,6 +28,7 @@ from keras.callbacks import LambdaCallback
 
 import keras_activations as ka
 from keras_activations.capture import exporter, manifest
+from keras_activations.sinks import writer
 
 X, Y = normal(20, 4), normal(20, 1, seed=1)
 
@@ -181,6 +182,7 @@ def test_memory_is_flat_and_nothing_is_retraced_over_2000_steps():
     def mark(epoch, logs):
         if epoch == 2:  # tracing memory slows everything down, so only a stretch is traced
             tracemalloc.start()
+        writer.catch_up()  # queued records are no leak
         gc.collect()
         marks.append((_compilations(len(traces)), tracemalloc.get_traced_memory()[0]))
         if epoch == 4:

@@ -61,3 +61,12 @@ def test_an_exploding_gradient_is_named_where_it_starts():
     monitor = ka.ActivationMonitor(tensors=["weight_grad"])
     fit(sequential((4,), *stack), X, Y, monitor, batch_size=400)
     assert [(f.kind, f.path) for f in monitor.findings] == [("exploding", "before")]
+
+
+@pytest.mark.parametrize(("initial_step", "kinds"), [(0, ["saturated"]), (1000, [])])
+def test_a_trained_layer_may_be_more_saturated_than_a_new_one(initial_step, kinds):
+    bias = keras.initializers.Constant([100, 100, -100, 0])
+    tanh = layers.Dense(4, "tanh", kernel_initializer="zeros", bias_initializer=bias)
+    monitor = ka.ActivationMonitor(1, initial_step=initial_step)
+    fit(sequential((4,), tanh, layers.Dense(1)), X, Y, monitor, batch_size=400)
+    assert [finding.kind for finding in monitor.findings] == kinds

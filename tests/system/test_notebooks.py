@@ -13,7 +13,7 @@ NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
         ("quick_start", ["<iframe", "image/png"]),
         ("sick_network", ["are saturated", "gradient vanishes", "are dead", "cured: []"]),
         ("batch_data", ["the same loss: True", "found all five: True"]),
-        ("plain_jax", ["hidden"]),
+        ("plain_jax", ["ndarray", "tensorboard --logdir"]),
     ],
 )
 def test_notebook_runs_and_shows_what_its_text_says(name, expected, tmp_path):

@@ -1,14 +1,16 @@
 """TensorFlow's step functions."""
 
+import inspect
 import itertools
 import pickle
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.autograph.core import ag_ctx
 
 from keras_activations.backends import keras_private, protocol
 from keras_activations.backends.protocol import Shipment
@@ -65,11 +67,14 @@ class StepCall(protocol.StepCall):
 
 class SecondStep(protocol.SecondStep):
     @staticmethod
-    def undecorated(method: Any) -> Any:
+    def undecorated(owner: Any, name: str) -> Any:
         # A `tf.function`'s cached graph would hide layers from us, or keep our operations.
-        if not hasattr(method, "python_function"):
-            return method
-        return autograph.convert(recursive=True)(method.python_function)
+        function = getattr(inspect.getattr_static(owner, name), "python_function", None)
+        if function is None:
+            return getattr(owner, name)
+        method = function if name in vars(owner) else types.MethodType(function, owner)
+        enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)  # its `if` may need AutoGraph
+        return tf.__internal__.autograph.tf_convert(method, enabled, user_requested=True)
 
     def make_step(self) -> Callable[..., Any]:
         self._traces: list[tuple[Port, Any]] = []
