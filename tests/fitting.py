@@ -19,6 +19,12 @@ def only_on(*backends):
     return pytest.mark.skipif(BACKEND not in backends, reason=f"applies to {backends} only")
 
 
+needs_predict_in_mid_fit = pytest.mark.skipif(
+    hasattr(keras.Model, "_clear_jax_state_sharding"),
+    reason="this Keras cannot trace a JAX training step after `predict` in mid-fit",
+)
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype("float32")
 

@@ -45,15 +45,19 @@ def uses_remat(layer: keras.Layer) -> bool:
     return bool(getattr(layer, "_remat_mode", None))
 
 
+def _innermost(optimizer: Any) -> Any:
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
 def batches_applied(optimizer: Any) -> int:
     """Unlike `optimizer.iterations`, this counts batches under gradient accumulation."""
-    counter = getattr(getattr(optimizer, "inner_optimizer", optimizer), "_iterations", None)
+    counter = getattr(_innermost(optimizer), "_iterations", None)
     return 0 if counter is None else int(keras.ops.convert_to_numpy(counter.value))
 
 
 def built_for(optimizer: keras.Optimizer) -> list[keras.Variable]:
     """The weights that gradients belong to when the optimizer is given none."""
-    return list(optimizer._trainable_variables)
+    return list(_innermost(optimizer)._trainable_variables)
 
 
 def compiled_metrics(model: keras.Model) -> list[Any]:
@@ -68,7 +72,8 @@ def await_batch_end_hooks() -> None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_code is keras.callbacks.CallbackList.on_test_begin.__code__:
-            frame.f_locals["self"]._flush_futures()
+            for future in list(frame.f_locals["self"]._futures):
+                future.result()
             return
         frame = frame.f_back
 

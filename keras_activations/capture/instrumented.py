@@ -40,13 +40,16 @@ class InstrumentedStep:
         except Exception as error:
             if not self._step.can_retry(call, error):
                 raise
-            self._failure = errors.describe(error)
+            failure = errors.describe(error)
         else:
             try:
                 return self._failure or replace(manifest.read(fetch()), caveat=self._step.caveat)
             except Exception as error:
                 return errors.describe(error)
-        return self.run(call, plain, batch)  # out here, an error is Keras' own and reads so
+        # If this raises too, the fault is the user's, and reads as it would without us.
+        call.run_plain(plain, batch)
+        self._failure = failure
+        return failure
 
     def _record(self, port: Port, run_step: Callable[[], Any], data: Any) -> tuple[Any, Any]:
         recorder = Recorder(self._plan, port)

@@ -7,7 +7,15 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from fitting import assert_same_weights, fit, mlp, mlp_values, normal, sequential
+from fitting import (
+    assert_same_weights,
+    fit,
+    mlp,
+    mlp_values,
+    needs_predict_in_mid_fit,
+    normal,
+    sequential,
+)
 from keras import layers
 
 import keras_activations as ka
@@ -106,6 +114,7 @@ def test_a_custom_step_shows_what_it_hands_to_the_loss(way):
     np.testing.assert_allclose(callback.batch.y_pred, (X + 1) @ kernel, atol=1e-5)
 
 
+@needs_predict_in_mid_fit
 def test_on_data_is_ordinary_python_even_in_a_subclass_that_never_calls_super(way):
     class Curious(ka.DataCallback):
         def on_epoch_begin(self, epoch, logs=None):

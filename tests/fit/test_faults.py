@@ -89,6 +89,14 @@ def test_an_error_inside_a_layer_reaches_the_caller_and_unwraps_the_model():
     assert [record.step for record in logged(model, X, Y)] == [1]
 
 
+def test_a_fit_on_bad_data_raises_keras_own_error_and_the_next_one_logs(way):
+    model = mlp(**way)
+    fit(model, X, Y)
+    with pytest.raises(ValueError, match="shape"):
+        logged(model, X[:, :3], Y)
+    assert [record.step for record in logged(model, X, Y)] == [1]
+
+
 def test_ctrl_c_while_we_read_a_step_loses_no_weights(way, monkeypatch):
     def interrupt(shipments):
         raise KeyboardInterrupt

@@ -68,7 +68,7 @@ def test_a_fused_cell_is_whole_or_named_once(way):
         warnings.simplefilter("always")
         records = logged(model, X, Y, layers=["gru", "gru/*"], fit_options={"epochs": 2})
     messages = [str(w.message) for w in caught if w.category is ka.ActivationWarning]
-    if BACKEND == "tensorflow":  # it fuses on a GPU only
+    if "gru/gru_cell/output_0" in sizes(records[0]):  # fusing depends on backend and version
         assert (sizes(records[0])["gru/gru_cell/output_0"], messages) == (60, [])
     else:
         assert sizes(records[0]) == {"gru/output": 12}

@@ -18,6 +18,7 @@ from fitting import (
     logged,
     mlp,
     mlp_values,
+    needs_predict_in_mid_fit,
     normal,
     only_on,
     read_events,
@@ -216,6 +217,7 @@ def test_a_callback_without_a_list(way):
     assert steps_of("logs") == list(range(0, 20, 3))
 
 
+@needs_predict_in_mid_fit
 def test_another_callback_may_evaluate_and_predict_in_mid_fit(way):
     class Meddler(keras.callbacks.Callback):
         def on_train_batch_begin(self, batch, logs=None):

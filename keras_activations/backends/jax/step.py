@@ -136,14 +136,12 @@ class SecondStep(protocol.SecondStep):
                 return result
 
             result, manifest = self.record(port, run_step, data)
-            self.traced = True
             exports, port.results = port.results, []
             return (_Trace(manifest, port.labels), result, exports), new_state
 
         return step
 
     def run(self, call: StepCall, batch: Any) -> Callable[[], list[Shipment]]:
-        self.traced = False
         self._channel.expect(protocol.ANY_NUMBER)
         with self.step_in_place():
             returned, call.state = self.function(call.state, iter([batch]))
@@ -163,7 +161,7 @@ class SecondStep(protocol.SecondStep):
         return fetch
 
     def can_retry(self, call: StepCall, error: Exception) -> bool:
-        return self.compiled and self.traced and call.state_is_intact()
+        return self.compiled and call.state_is_intact()
 
 
 class Processes(protocol.Processes):

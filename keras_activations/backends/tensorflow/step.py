@@ -96,14 +96,12 @@ class SecondStep(protocol.SecondStep):
                     self._trace_that_ran[replica] = variables.new_variable(tf.int64, [], None)
                 self._trace_that_ran[replica].assign(len(self._traces), read_value=False)
                 self._traces.append((port, manifest))
-                self.traced = True
                 self.caveat = self.caveat or _seeded_randomness(tf.compat.v1.get_default_graph())
             return (result, exports) if self._returns_exports else result
 
         return step
 
     def run(self, call: StepCall, batch: Any) -> Callable[[], list[Shipment]]:
-        self.traced = False
         with self.step_in_place():
             result = call.call_with(self.function, batch)
         result, exports = result if self._returns_exports else (result, [])
@@ -119,8 +117,9 @@ class SecondStep(protocol.SecondStep):
         return fetch
 
     def can_retry(self, call: StepCall, error: Exception) -> bool:
-        # An XLA step changes its variables all at once, at its end.
-        return self.compiled and self.traced and isinstance(error, tf.errors.OpError)
+        # An XLA step changes its variables all at once, at its end; tracing changes none.
+        while_tracing = not self.model.run_eagerly and not isinstance(error, tf.errors.OpError)
+        return self.compiled or while_tracing
 
 
 def _seeded_randomness(graph: Any) -> str | None:

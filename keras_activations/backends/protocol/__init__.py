@@ -1,0 +1,37 @@
+"""What each backend provides. The base classes hold what the three have in common."""
+
+from keras_activations.backends.protocol.export import (
+    ANY_NUMBER,
+    Cargo,
+    Channel,
+    Parcel,
+    Place,
+    Port,
+    Surroundings,
+)
+from keras_activations.backends.protocol.step import (
+    Processes,
+    SecondStep,
+    Shipment,
+    StepCall,
+    optimizers_of,
+    scales_loss,
+)
+from keras_activations.backends.protocol.tensors import Tensors
+
+__all__ = [
+    "ANY_NUMBER",
+    "Cargo",
+    "Channel",
+    "Parcel",
+    "Place",
+    "Port",
+    "Processes",
+    "SecondStep",
+    "Shipment",
+    "StepCall",
+    "Surroundings",
+    "Tensors",
+    "optimizers_of",
+    "scales_loss",
+]

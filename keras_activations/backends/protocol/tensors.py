@@ -1,0 +1,70 @@
+"""What a backend knows about its tensors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from keras_activations.summaries.array_ops import ArrayOps
+from keras_activations.summaries.needs import Needs
+from keras_activations.summaries.reduce import Packing, reduce
+
+
+class Tensors(ArrayOps, ABC):
+    """A framework's tensors: `ArrayOps`, and the ways in and out."""
+
+    # Whether `keras.layers.RNN` calls its cell once more before the loop, for the shapes.
+    probes_rnn_cell = True
+
+    @abstractmethod
+    def is_tensor(self, x: Any) -> bool: ...
+
+    @abstractmethod
+    def is_float(self, x: Any) -> bool: ...
+
+    @abstractmethod
+    def values(self, x: Any) -> Any:
+        """The tensor's values, dense and cut off from gradients; None for a sparse one."""
+
+    @abstractmethod
+    def frozen(self, x: Any) -> Any:
+        """`x` as a dense tensor that nothing later in the step can change."""
+
+    @abstractmethod
+    def host_view(self, x: Any) -> np.ndarray | None:
+        """`x` without a copy, if it is computed already and lies in host memory."""
+
+    @abstractmethod
+    def to_numpy(self, x: Any) -> np.ndarray:
+        """A copy of this process's rows of a computed tensor."""
+
+    @abstractmethod
+    def tap(self, x: Any, receive: Callable[[Any], None]) -> Any:
+        """What to use in place of `x` so that the backward pass shows `receive` its gradient."""
+
+    @abstractmethod
+    def on_cpu(self) -> bool:
+        """Whether whole tensors can be read from the host for free."""
+
+    def version(self, x: Any) -> int:
+        """Changes when the tensor is changed in place."""
+        return 0
+
+    def reduce(self, x: Any, kept_rows: Any, needs: Needs) -> tuple[Any, Packing]:
+        return reduce(self, x, kept_rows, needs)
+
+    def count_nonfinite(self, x: Any) -> Any:
+        return self.count(~self.xp.isfinite(x))
+
+    def why_no_gradient(self, x: Any) -> str | None:
+        """The reason to give if no gradient arrives at `x`, where it is not the obvious one."""
+        return None
+
+    def global_output_gradient(self, gradient: Any) -> Any:
+        """As it would be for the loss over every process's rows."""
+        return gradient
+
+    def global_weight_gradient(self, gradient: Any) -> Any:
+        """Summed over all replicas for the first of them; None for the others."""
+        return gradient
