@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import random
 import resource
@@ -18,10 +19,12 @@ from models import WORKLOADS, Workload
 import keras_activations as ka
 
 NEVER = 10**9
+DEFAULT_INTERVAL = 25
+SPARSE = "monitor, default interval"
 OURS: dict[str, Callable[[str], list[Any]]] = {
     "control": lambda _: [],
     "not due": lambda at: [ka.ActivationMonitor(NEVER, log_dir=at, initial_step=1)],
-    "monitor, default interval": lambda at: [ka.ActivationMonitor(log_dir=at)],
+    SPARSE: lambda at: [ka.ActivationMonitor(log_dir=at)],
     "histograms": lambda at: [ka.ActivationHistogramCallback(log_dir=at)],
     "monitor": lambda at: [ka.ActivationMonitor(1, log_dir=at)],
     "DataCallback": lambda _: [ka.DataCallback()],
@@ -53,9 +56,11 @@ def seconds_per_step(work: Workload, model: keras.Model, data: Any, callbacks: l
 
 
 def step_times(work: Workload, names: list[str], rounds: int, folder: str) -> dict[str, Any]:
-    model, data = work.model(), work.data()
+    model = work.model()
 
-    def ours(name: str) -> Callable[[], float]:
+    def ours(name: str, steps: int | None = None) -> Callable[[], float]:
+        data = work.data(steps)
+
         def run() -> float:
             os.environ["KERAS_ACTIVATIONS_IN_GRAPH"] = str(int("in-graph" in name))
             return seconds_per_step(work, model, data, OURS[name](tempfile.mkdtemp(dir=folder)))
@@ -63,18 +68,23 @@ def step_times(work: Workload, names: list[str], rounds: int, folder: str) -> di
         return run
 
     def recipe(name: str) -> Callable[[], float]:
-        own, short = work.model(), work.data(max(work.steps // 3, 2))  # they are slow
+        own, short = work.model(), work.data(max(work.steps // 2, 2))  # they are slow
         callbacks = RECIPES[name](own, short[0][: work.batch_size], folder)
         return lambda: seconds_per_step(work, own, short, callbacks)
 
     runs = {"plain": ours("control")}
     runs |= {name: ours(name) if name in OURS else recipe(name) for name in names}
+    baselines = dict.fromkeys(names, "plain")
+    if SPARSE in names:  # a fit must be whole intervals long to hold its fair share of due steps
+        steps = math.ceil(work.steps / DEFAULT_INTERVAL) * DEFAULT_INTERVAL
+        runs |= {SPARSE: ours(SPARSE, steps), "long plain": ours("control", steps)}
+        baselines[SPARSE] = "long plain"
     for run in runs.values():
         run()  # compiles
     timings = []
     for _ in range(rounds):
         timings.append({name: runs[name]() for name in random.sample(list(runs), len(runs))})
-    ratios = {name: statistics.median(t[name] / t["plain"] for t in timings) for name in names}
+    ratios = {n: statistics.median(t[n] / t[baselines[n]] for t in timings) for n in names}
     return {"plain step, ms": 1000 * statistics.median(t["plain"] for t in timings), **ratios}
 
 

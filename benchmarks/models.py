@@ -12,7 +12,7 @@ class Workload(NamedTuple):
     build: Callable[[], keras.Model]
     shape: tuple[int, ...]
     batch_size: int
-    steps: int = 25  # the monitor's default interval, so that a fit holds its fair share
+    steps: int = 8
 
     def model(self) -> keras.Model:
         keras.utils.set_random_seed(0)
@@ -64,12 +64,12 @@ def resnet50() -> keras.Model:
 
 
 WORKLOADS = {
-    "mlp": Workload(mlp, (784,), 128, steps=100),
+    "mlp": Workload(mlp, (784,), 128, steps=50),
     "cnn": Workload(cnn, (28, 28, 1), 128),
     "transformer": Workload(transformer, (64, 128), 32),
-    "resnet50": Workload(resnet50, (64, 64, 3), 16, steps=4),
+    "resnet50": Workload(resnet50, (64, 64, 3), 16, steps=3),
     # For the growth of our time with the number of layers and of values.
-    "base": Workload(lambda: mlp(4), (784,), 512, steps=10),
-    "10x-layers": Workload(lambda: mlp(40), (784,), 512, steps=10),
-    "10x-values": Workload(lambda: mlp(4), (784,), 5120, steps=10),
+    "base": Workload(lambda: mlp(4), (784,), 512, steps=4),
+    "10x-layers": Workload(lambda: mlp(40), (784,), 512, steps=4),
+    "10x-values": Workload(lambda: mlp(4), (784,), 5120, steps=4),
 }

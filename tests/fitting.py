@@ -13,6 +13,8 @@ from tensorboard.util.tensor_util import make_ndarray
 import keras_activations as ka
 
 BACKEND = keras.backend.backend()
+# There, Keras alone can neither use today's `torch.compile` nor group steps.
+OLDEST_KERAS_ON_TORCH = BACKEND == "torch" and keras.__version__.startswith("3.10.")
 
 
 def only_on(*backends):
@@ -30,6 +32,8 @@ def normal(*shape, seed=0):
 
 
 def sequential(shape, *stack, optimizer="sgd", loss="mse", **options):
+    if OLDEST_KERAS_ON_TORCH and options.get("steps_per_execution", 1) > 1:
+        pytest.skip("this Keras has no steps_per_execution on PyTorch")
     model = keras.Sequential([keras.Input(shape), *stack])
     model.compile(optimizer, loss, **options)
     return model

@@ -6,6 +6,7 @@ import os
 
 import keras
 import pytest
+from fitting import OLDEST_KERAS_ON_TORCH
 
 # How the step is run, and where it is summarized.
 WAYS = {
@@ -57,7 +58,9 @@ def fresh_start(request, tmp_path, monkeypatch):
     keras.backend.clear_session(free_memory=False)
     gc.freeze()  # or every collection walks through all the graphs of earlier tests
     keras.utils.set_random_seed(0)
-    if keras.backend.backend() == "torch" and "inductor" not in request.keywords:
+    if OLDEST_KERAS_ON_TORCH:
+        monkeypatch.setattr("torch.compile", lambda *_, **__: pytest.skip("Keras is too old"))
+    elif keras.backend.backend() == "torch" and "inductor" not in request.keywords:
         import torch
 
         # Our code meets the tracer. Generating C++ behind it would add 20 s to each test.

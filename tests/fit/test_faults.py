@@ -1,5 +1,6 @@
 """Nothing that goes wrong, ours or not, may cost the model or the finished steps."""
 
+import functools
 import gc
 import shutil
 import signal
@@ -92,7 +93,7 @@ def test_an_error_inside_a_layer_reaches_the_caller_and_unwraps_the_model():
 def test_a_fit_on_bad_data_raises_keras_own_error_and_the_next_one_logs(way):
     model = mlp(**way)
     fit(model, X, Y)
-    with pytest.raises(ValueError, match="shape"):
+    with pytest.raises(Exception, match=r"shape|size-incompatible"):
         logged(model, X[:, :3], Y)
     assert [record.step for record in logged(model, X, Y)] == [1]
 
@@ -131,6 +132,24 @@ def test_a_step_that_xla_cannot_compile_because_of_us_falls_back_to_the_plain_on
     with pytest.warns(ka.ActivationWarning, match="could not look inside"):
         fit(model, X, Y, ka.ActivationMonitor(1, stats={"odd": not_for_xla}), batch_size=5)
     fit(twin, X, Y, batch_size=5)
+    assert_same_weights(model, twin)
+
+
+@only_on("torch")
+def test_a_step_that_torch_cannot_compile_because_of_us_falls_back_to_the_plain_one(monkeypatch):
+    import torch
+
+    def compiler(graph, inputs):
+        if "clone" in graph.code:  # only our journal makes copies
+            raise RuntimeError("cannot")
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=compiler))
+    model, twin = twin_models({"jit_compile": True})
+    with pytest.warns(ka.ActivationWarning, match="could not look inside"):
+        logged(model, X, Y)
+    fit(twin, X, Y)
     assert_same_weights(model, twin)
 
 

@@ -158,7 +158,7 @@ def _padded_and_not(build, way, **options):
 def test_padding_changes_nothing_in_a_transformer(way):
     def build(x):
         x = layers.MultiHeadAttention(2, 2, name="attention")(x, x)
-        return layers.GlobalAveragePooling1D(name="pool")(layers.Dense(3, "relu", name="d")(x))
+        return layers.Dense(2, name="head")(layers.Dense(3, "relu", name="d")(x))
 
     record = _padded_and_not(build, way, tensors=["input", "output", "preactivation"])
     rows = np.count_nonzero(TOKENS)

@@ -34,6 +34,8 @@ class StepCall(protocol.StepCall):
 class SecondStep(protocol.SecondStep):
     def make_step(self) -> Callable[..., Any]:
         original = self.original
+        self._variables = [*self.model.variables, *self.model.metrics_variables]
+        self._versions: list[int] = []
 
         def step(data: Any) -> Any:
             return original(data)
@@ -51,6 +53,7 @@ class SecondStep(protocol.SecondStep):
                 call.run_plain(self.function, batch)
             return call.results[-1]
 
+        self._versions = self._current_versions()
         random_state = _random_state() if uncompile else None
         _, manifest = self.record(port, run_step, batch)
         if uncompile and _random_state() != random_state:
@@ -60,6 +63,14 @@ class SecondStep(protocol.SecondStep):
                 "seed. Set `torch._inductor.config.fallback_random = True` to avoid that."
             )
         return lambda: [Shipment(manifest, port.parcels())]
+
+    def can_retry(self, call: StepCall, error: Exception) -> bool:
+        # A graph that was split may have run in part before the compiler failed.
+        from_compiler = type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+        return from_compiler and self._versions == self._current_versions()
+
+    def _current_versions(self) -> list[int]:
+        return [variable.value._version for variable in self._variables] if self.compiled else []
 
 
 def _random_state() -> list[bytes] | None:
