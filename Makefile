@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BACKEND ?= jax
-BACKENDS := tensorflow torch jax
+BACKENDS := tensorflow jax torch
 OLDEST_KERAS := 3.10.0
 PYTEST := $(BIN)/python -m pytest -q
 
@@ -14,7 +14,7 @@ demo: $(VENV)/.demo
 
 # Two suites at a time, the longest first.
 test: lint
-	$(MAKE) --no-print-directory -k -j2 -Otarget $(BACKENDS:%=test-%) test-system test-core
+	$(MAKE) --no-print-directory -k -j2 -Otarget test-system $(BACKENDS:%=test-%) test-core
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -23,7 +23,7 @@ lint: $(VENV)/.dev
 
 # One backend, without XLA: make quick BACKEND=torch
 quick: $(VENV)/.dev
-	KERAS_BACKEND=$(BACKEND) $(PYTEST) tests/fit -x -k "not xla and not diagnosis and not 2000"
+	KERAS_BACKEND=$(BACKEND) $(PYTEST) tests/fit -x -k "not xla and not 2000"
 
 $(BACKENDS:%=test-%): test-%: $(VENV)/.dev
 	KERAS_BACKEND=$* $(PYTEST) tests/fit

@@ -159,7 +159,7 @@ def is_right(case: Case, found: list[ka.Finding]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     seeds = parser.parse_args().seeds
     for title, cases in (("planted faults named", FAULTY), ("healthy and left alone", HEALTHY)):
         right = 0

@@ -72,8 +72,22 @@ def holds_padded_scores(parent: keras.Layer, arguments: dict[str, Any], child: k
     return (
         isinstance(parent, _ATTENTION)
         and isinstance(child, keras.layers.Softmax | keras.layers.Dropout)
-        and any(arguments.get(f"{name}_mask") is not None for name in ("query", "value", "key"))
+        and _is_masked_attention(arguments)
     )
+
+
+def is_padded_score(layer: keras.Layer, arguments: dict[str, Any], x: Any) -> bool:
+    """The scores that attention can return have one axis more than its query."""
+    return (
+        isinstance(layer, _ATTENTION)
+        and bool(arguments.get("return_attention_scores"))
+        and _is_masked_attention(arguments)
+        and len(x.shape) > len(arguments["query"].shape)
+    )
+
+
+def _is_masked_attention(arguments: dict[str, Any]) -> bool:
+    return any(arguments.get(f"{name}_mask") is not None for name in ("query", "value", "key"))
 
 
 def mask_within(parent: keras.Layer, arguments: dict[str, Any], child: keras.Layer) -> Any:

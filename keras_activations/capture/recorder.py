@@ -116,7 +116,7 @@ class Recorder:
         self, call: Call, kind: str, x: Any, layer: keras.Layer, found: dict[int, Any]
     ) -> Rows | None:
         """None where there is padding that cannot be told from data."""
-        if call.holds_padded_scores:
+        if call.holds_padded_scores or masks.is_padded_score(layer, call.arguments, x):
             return None
         candidates = (get_keras_mask(x), found.get(id(x)), call.mask)
         mask = next((mask for mask in candidates if mask is not None), None)
@@ -146,7 +146,8 @@ class Recorder:
 
     def _measure(self, series: Series, x: Any, want: Want, rows: Rows | None) -> None:
         if rows is None and want.summary:
-            if want.explicit:  # otherwise the attention layer or RNN around it covers it
+            # Unless asked for, a sublayer of attention is covered by the layer around it.
+            if want.explicit or not series.alone:
                 self._exporter.manifest.miss(series, "its padding cannot be told from its data")
             want = dataclasses.replace(want, summary=None)
         self._exporter.measure(series, x, want, rows or Rows())

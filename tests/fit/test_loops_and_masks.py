@@ -189,3 +189,13 @@ def test_padding_changes_nothing_in_a_backward_rnn_or_attention_with_dropout(way
     record = _padded_and_not(build, way, stats=["zero_fraction", "l2_norm"], tensors=["output"])
     [backward] = [tag for tag in record.scalars if re.search("zero.*backward.*output_0", tag)]
     assert record.scalars[backward] == 0  # padded steps give zeros
+
+
+def test_returned_attention_scores_with_padding_are_left_out_and_named():
+    def build(x):
+        attention = layers.MultiHeadAttention(2, 2, name="attention")
+        return attention(x, x, return_attention_scores=True)[0]
+
+    with pytest.warns(ka.ActivationWarning, match="'attention'.*padding"):
+        record = _padded_and_not(build, {}, layers="attention", tensors=["output"])
+    assert sizes(record) == {"attention/output_0": np.count_nonzero(TOKENS) * 4}
