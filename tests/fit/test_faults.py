@@ -197,6 +197,7 @@ def test_after_kill_9_the_file_holds_all_but_the_last_two_seconds():
     assert steps_of("logs") == list(range(9))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # pytest would keep one for each step
 def test_memory_is_flat_and_nothing_is_retraced_over_2000_steps():
     traces, marks = [], []
 
@@ -210,6 +211,7 @@ def test_memory_is_flat_and_nothing_is_retraced_over_2000_steps():
         if epoch == 2:  # tracing memory slows everything down, so only a stretch is traced
             tracemalloc.start()
         writer.catch_up()  # queued records are no leak
+        sys._clear_type_cache()  # nor are the names in this bounded cache
         gc.collect()
         marks.append((_compilations(len(traces)), tracemalloc.get_traced_memory()[0]))
         if epoch == 4:
