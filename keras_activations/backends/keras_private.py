@@ -41,6 +41,11 @@ def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
+def is_built_in_layer(layer: object) -> bool:
+    """One of `keras.layers`; models and users' subclasses are not."""
+    return type(layer).__module__.startswith("keras.src.layers")
+
+
 def uses_remat(layer: keras.Layer) -> bool:
     return bool(getattr(layer, "_remat_mode", None))
 

@@ -9,7 +9,12 @@ from typing import Any, TypeVar
 import keras
 
 from keras_activations.backends.current import tensors
-from keras_activations.backends.keras_private import get_keras_mask, own_weights, set_keras_mask
+from keras_activations.backends.keras_private import (
+    get_keras_mask,
+    is_built_in_layer,
+    own_weights,
+    set_keras_mask,
+)
 from keras_activations.backends.protocol import Place, Port, Surroundings
 from keras_activations.capture import masks, structure
 from keras_activations.capture.calls import Call, CallStack
@@ -278,7 +283,7 @@ class Recorder:
             return True
         # Keras' own layers skip their parts by design, and not every part runs in every phase.
         parent = node.parent and node.parent.layer
-        built_in = type(parent).__module__.startswith("keras.src.layers")
+        built_in = is_built_in_layer(parent)
         watched = any(want.summary or want.values for want in of_its_call)
         return watched and self._plan.mode == "train" and not built_in and bool(node.layer.weights)
 

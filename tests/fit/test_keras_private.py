@@ -19,6 +19,7 @@ def test_layers_and_weights():
     model = keras.Sequential([keras.Input((3, 1)), rnn])
     assert keras_private.sublayers(model) == [rnn] and keras_private.sublayers(rnn) == [rnn.cell]
     assert keras_private.own_weights(rnn) == [] and len(keras_private.own_weights(rnn.cell)) == 3
+    assert keras_private.is_built_in_layer(rnn) and not keras_private.is_built_in_layer(model)
     assert keras_private.uses_remat(rnn) and not keras_private.uses_remat(model)
 
 
