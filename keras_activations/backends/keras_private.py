@@ -23,6 +23,14 @@ UnstackedGroup: Any = getattr(_data, "PartialBatchList", None)
 # What TensorFlow's softmax and sigmoid leave on their result for the loss to use instead.
 LOGITS_ATTRIBUTE = "_keras_logits"
 
+# The method in which TensorFlow's optimizers sum the replicas' `(gradient, variable)` pairs.
+SUM_GRADIENTS = "_all_reduce_sum_gradients"
+
+_TIMESTEP_MASKS = {
+    "keras.src.backend.jax.rnn": "current_mask",
+    "keras.src.backend.tensorflow.rnn": "mask_t",
+}
+
 _JAX_STATE = {
     "train": ("trainable", "non_trainable", "optimizer", "metrics"),
     "test": ("trainable", "non_trainable", "metrics"),
@@ -81,6 +89,21 @@ def await_batch_end_hooks() -> None:
                 future.result()
             return
         frame = frame.f_back
+
+
+def timestep_mask() -> Any:
+    """From inside an RNN's cell: which rows are no padding at this timestep. None if unknown.
+
+    A compiled loop traces the cell once, and hands the mask's column only to the loop's body.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        name = _TIMESTEP_MASKS.get(frame.f_globals.get("__name__", ""))
+        if name is not None and frame.f_code.co_name == "_step":
+            column = frame.f_locals.get(name)
+            return None if column is None else keras.ops.any(column, axis=-1)
+        frame = frame.f_back
+    return None
 
 
 def eager_settings(model: keras.Model) -> list[tuple[Any, str, Any]]:

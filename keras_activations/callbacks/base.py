@@ -26,6 +26,7 @@ class Run:
     params: object  # Keras makes one dict for each call, and gives it to every callback
     epoch: int | None = None
     subscription: Any = None
+    is_off: bool = False  # another process lacks this callback
     state: Any = None  # the callback's own
 
     def moment(self, index: int) -> Moment:

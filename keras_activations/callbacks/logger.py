@@ -46,6 +46,8 @@ class _Writing:
 class SummaryLogger(Watcher):
     """Subclasses say in `_outputs` what to write."""
 
+    _gathers = True
+
     def __init__(
         self,
         selection: Selection,
@@ -106,9 +108,9 @@ class SummaryLogger(Watcher):
     def _receive(self, run: Run, step: Step, captured: Captured) -> None:
         writing: _Writing = run.state
         ours = {
-            series: summary
+            series: summary.for_functions(output.needs.functions)
             for series, summary in captured.summaries.items()
-            if (series.layer, series.kind) in writing.outputs
+            if (output := writing.outputs.get((series.layer, series.kind))) is not None
         }
         if run.phase == "train":
             self._write(run, step.moment.step, step.wall_time, ours)
@@ -121,7 +123,7 @@ class SummaryLogger(Watcher):
         writing: _Writing = run.state
         try:
             # Once for the pass, because processes may have different numbers of batches.
-            if run.phase != "train" and self._eval_batches != 0:
+            if run.phase != "train" and self._eval_batches != 0 and not run.is_off:
                 wall_time = writing.pooled_at or time.time()
                 self._write(run, run.clock.completed, wall_time, writing.pooled)
         finally:

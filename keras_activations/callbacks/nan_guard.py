@@ -53,6 +53,8 @@ class NaNGuard(Watcher):
         batch_path: Once the guard has fired, the `.npz` file that holds the batch.
     """
 
+    _gathers = True
+
     def __init__(
         self,
         layers: Selectors = None,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import keras
 
 from keras_activations import errors
+from keras_activations.backends import current
 from keras_activations.callbacks.base import PhasedCallback, Run
 from keras_activations.capture import stand_in
 from keras_activations.capture.interval import Moment
@@ -18,6 +19,9 @@ from keras_activations.capture.stand_in import Step
 
 class Watcher(PhasedCallback):
     """Subclasses say which steps are due and what they want, and receive what was captured."""
+
+    # Whether it trades with its counterparts in other processes.
+    _gathers = False
 
     def __init__(self, selection: Selection, initial_step: int | None) -> None:
         super().__init__(initial_step)
@@ -45,8 +49,27 @@ class Watcher(PhasedCallback):
         if run.phase != "validation":
             self._told_of = set()
         run.subscription = _Subscription(self, run)
+        if run.phase == "validation":
+            run.is_off = self._runs["train"].is_off
+        else:
+            run.is_off = self._is_missing_somewhere(run)
+
+    def _is_missing_somewhere(self, run: Run) -> bool:
+        """Going on regardless would leave the processes waiting for each other for ever."""
+        processes = current.Processes(self._model)
+        if not (self._gathers or processes.share_tensors):
+            return False
+        if absent := processes.absent_from(f"{type(self).__name__}/{run.phase}"):
+            self._warn_once(
+                "absent",
+                f"processes {absent} did not start this callback in time, so it is off for this "
+                "call. Pass the same callbacks in every process; only the first one writes.",
+            )
+        return bool(absent)
 
     def _before_batch(self, run: Run, index: int) -> None:
+        if run.is_off:
+            return
         model, subscription = self._model, run.subscription
         size = model.steps_per_execution
         must_count = size > 1 and run.mode == "train"

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from keras_activations.backends import keras_private
 from keras_activations.backends.current import tensors
 from keras_activations.backends.protocol import Place, Surroundings
 from keras_activations.capture import masks
@@ -24,13 +25,12 @@ class Call:
     discarded: bool = False
     # For tensors that carry no mask of their own.
     mask: Any = None
-    # The RNN whose mask has a column for each time that this traced call will run.
-    masked_by: "Call | None" = None
     # Its inputs and outputs are taken whole from the `TimeDistributed` around it.
     stands_for_slice: bool = False
     # For a `TimeDistributed`: the wrapped layer's call over all timesteps at once.
     whole: "Call | None" = None
-    holds_padded_scores: bool = False
+    # Its tensors have padding that no row mask at hand can remove.
+    hides_padding: bool = False
     iterations: int = 0
 
     @property
@@ -77,11 +77,10 @@ class CallStack:
 
     def _inherit(self, call: Call, parent: Call) -> None:
         outer = parent.node.layer
-        call.discarded, call.masked_by = parent.discarded, parent.masked_by
+        call.discarded = parent.discarded
         call.mask = masks.mask_within(outer, parent.arguments, call.node.layer)
-        call.holds_padded_scores = masks.holds_padded_scores(
-            outer, parent.arguments, call.node.layer
-        )
+        holds_scores = masks.holds_padded_scores(outer, parent.arguments, call.node.layer)
+        call.hides_padding = parent.hides_padding or holds_scores
         if call.mask is None:
             call.mask = parent.mask
         if not isinstance(outer, LOOP_LAYERS):
@@ -99,7 +98,9 @@ class CallStack:
         mask = masks.first_mask(parent.incoming_mask)
         if mask is None or call.discarded or len(mask.shape) < 2:
             return
-        if call.place is not parent.place:
-            call.masked_by = parent
+        if is_rnn and not outer.unroll and (column := keras_private.timestep_mask()) is not None:
+            call.mask = column
+        elif call.place is not parent.place:
+            call.hides_padding = True
         else:
             call.mask = mask[:, -1 - iteration if is_rnn and outer.go_backwards else iteration]

@@ -12,7 +12,6 @@ from keras_activations.capture.manifest import (
     Manifest,
     Piece,
     Reduced,
-    TimestepMask,
     Unreduced,
     Values,
 )
@@ -32,8 +31,6 @@ class Rows(NamedTuple):
 
     axis: int = -1
     mask: Any = None
-    timestep_mask: TimestepMask | None = None
-    is_gradient: bool = False  # a loop's gradients come last timestep first
 
 
 class Exporter:
@@ -80,11 +77,6 @@ class Exporter:
         self.manifest.pieces.setdefault(series, []).append(piece)
         self._port.send(piece, arrays, Cargo.OWN_ROWS, self.repeats)
 
-    def send_timestep_mask(self, mask: Any, backwards: bool) -> TimestepMask:
-        label = TimestepMask(backwards)
-        self._port.send(label, [tensors.cast(tensors.frozen(mask), "bool")], Cargo.TENSOR, None)
-        return label
-
     def finish(self) -> Manifest:
         if self._bundled:
             pieces, words = zip(*self._bundled, strict=True)
@@ -118,22 +110,41 @@ class Exporter:
         return Rows(rows.axis, tensors.cast(mask, "bool"))
 
     def _count(self, values: Any, place: Place) -> Counted:
+        def count(x: Any) -> Any:
+            return tensors.reshape(tensors.cast(tensors.count_nonfinite(x), "int32"), (1,))
+
         piece = Counted()
-        count = tensors.cast(tensors.count_nonfinite(values), "int32")
-        self._send_words(piece, tensors.reshape(count, (1,)), place)
+        if place is Place.TOP:
+            words = count(values)
+        else:
+            words = tensors.over_all_examples(count, tensors.reshape(values, (-1,)))
+        self._send_words(piece, words, place)
+        return piece
+
+    def _reduce(self, values: Any, needs: Needs, rows: Rows, place: Place) -> Reduced:
+        packings = []
+
+        def words_of(x: Any, kept_rows: Any = None) -> Any:
+            words, packing = tensors.reduce(x, kept_rows, needs)
+            packings.append(packing)
+            return words
+
+        mask = rows.mask
+        if place is Place.VECTORIZED:  # one example, which lacks the batch's axis
+            values, mask = values[None], None if mask is None else mask[None]
+        arrays = [x for x in reduce.as_rows(tensors, values, rows.axis, mask) if x is not None]
+        is_top = place is Place.TOP
+        words = words_of(*arrays) if is_top else tensors.over_all_examples(words_of, *arrays)
+        piece = Reduced(needs, packings[0])
+        self._send_words(piece, words, place)
         return piece
 
     def _summarize(self, values: Any, needs: Needs, rows: Rows, place: Place) -> Piece:
-        only_host_can = place is Place.VECTORIZED or rows.timestep_mask is not None
-        if not only_host_can and (needs.functions or not self._on_host or place is Place.NESTED):
-            x, kept_rows = reduce.as_rows(tensors, values, rows.axis, rows.mask)
-            words, packing = tensors.reduce(x, kept_rows, needs)
-            reduced = Reduced(needs, packing)
-            self._send_words(reduced, words, place)
-            return reduced
-        piece = Unreduced(needs, rows.axis, rows.timestep_mask, rows.is_gradient)
+        if needs.functions or not self._on_host or place is not Place.TOP:
+            return self._reduce(values, needs, rows, place)
+        piece = Unreduced(needs, rows.axis)
         arrays = [values] if rows.mask is None else [values, rows.mask]
-        views = [tensors.host_view(x) for x in arrays] if place is Place.TOP else [None]
+        views = [tensors.host_view(x) for x in arrays]
         if any(view is None for view in views):
             self._port.send(piece, arrays, Cargo.TENSOR, self.repeats)
         else:  # now, while it is in the cache and before it is changed in place

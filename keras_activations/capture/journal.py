@@ -80,8 +80,11 @@ class Journal:
     def loss_scale(self, scale: Any) -> None:
         self._entries.append(("loss_scale", (), _note((scale,)), ()))
 
-    def weight_gradients(self, gradients: Sequence[Any], weights: Sequence[Any]) -> None:
-        self._entries.append(("weight_gradients", (), _note((list(gradients),)), (weights,)))
+    def before_update(self, gradients: Sequence[Any], weights: Sequence[Any]) -> None:
+        self._entries.append(("before_update", (), _note((list(gradients),)), (weights,)))
+
+    def after_update(self) -> None:
+        self._entries.append(("after_update", (), (), ()))
 
     def batch_fields(self, fields: dict[str, Any]) -> None:
         if BATCH in self._wants:

@@ -35,20 +35,11 @@ class Bundle(NamedTuple):
 
 
 @dataclass(eq=False)
-class TimestepMask:
-    """An RNN's `(batch, time)` mask, for pieces that are sent once for each timestep."""
-
-    backwards: bool
-
-
-@dataclass(eq=False)
 class Unreduced:
     """A tensor, and perhaps its mask, for the host to summarize."""
 
     needs: Needs
     axis: int
-    timestep_mask: TimestepMask | None = None
-    is_gradient: bool = False
 
 
 @dataclass(eq=False)
@@ -119,8 +110,6 @@ def _results_by_piece(parcels: Sequence[Any]) -> tuple[dict[Piece, list[Any]], s
     results: dict[Any, list[Any]] = collections.defaultdict(list)
     overflowed: set[Piece] = set()
     jobs, owners = [], []
-    runs: collections.Counter[Unreduced] = collections.Counter()
-    timestep_masks = {label: sent[0] for label, sent in parcels if isinstance(label, TimestepMask)}
     for label, arrays in parcels:
         if arrays is None:
             overflowed.update(label.pieces if isinstance(label, Bundle) else [label])
@@ -128,7 +117,7 @@ def _results_by_piece(parcels: Sequence[Any]) -> tuple[dict[Piece, list[Any]], s
             at = 0
             for piece in label.pieces:
                 if isinstance(piece, Counted):
-                    results[piece].append(int(arrays[0][..., at].sum()))  # vmap adds axes
+                    results[piece].append(int(arrays[0][at]))
                     at += 1
                 else:
                     summary, at = reduce.unpack(arrays[0], piece.packing, at)
@@ -137,12 +126,6 @@ def _results_by_piece(parcels: Sequence[Any]) -> tuple[dict[Piece, list[Any]], s
             results[label].append(arrays)
         elif isinstance(label, Unreduced):
             x, mask = arrays[0], arrays[1] if len(arrays) > 1 else None
-            if label.timestep_mask is not None:
-                columns = timestep_masks[label.timestep_mask]
-                column = runs[label] % columns.shape[1]
-                from_end = label.timestep_mask.backwards != label.is_gradient
-                mask = columns[:, -1 - column if from_end else column]
-                runs[label] += 1
             if mask is not None and not masks.fits(mask.shape, x.shape, label.axis):
                 mask = None
             jobs.append(host.Job(x, label.needs, label.axis, mask))

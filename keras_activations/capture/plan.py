@@ -42,12 +42,6 @@ class Plan:
             for node in (self.tree if watched else ())
             if node.path in wants or node in self.trainable or keras_private.sublayers(node.layer)
         ]
-        self.watched_rnns = {
-            outer
-            for node in watched
-            for outer in node.ancestors()
-            if isinstance(outer.layer, keras.layers.RNN)
-        }
         self.parameters = {node: parameter_names(node.layer.call) for node in self.followed}
         self.weights: dict[int, tuple[Node, str]] = {}
         for node in watched:

@@ -1,6 +1,5 @@
 """Turns what happens in one trace of the step into exports."""
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -19,8 +18,9 @@ from keras_activations.backends.protocol import Place, Port, Surroundings
 from keras_activations.capture import masks, structure
 from keras_activations.capture.calls import Call, CallStack
 from keras_activations.capture.exporter import UNREACHABLE, Exporter, Rows
+from keras_activations.capture.gradients import Gradients
 from keras_activations.capture.layer_tree import Node
-from keras_activations.capture.manifest import Manifest, TimestepMask
+from keras_activations.capture.manifest import Manifest
 from keras_activations.capture.plan import Plan
 from keras_activations.capture.request import BATCH, INPUT, LOSS, Series, Want
 
@@ -47,12 +47,9 @@ class Recorder:
         self._plan, self._port = plan, port
         self._exporter = Exporter(port, plan.on_host)
         self._stack = CallStack()
-        self._timestep_masks: dict[Call, TimestepMask] = {}
-        self._loss_scale: Any = None
+        self._gradients = Gradients(plan, self._exporter)
         self._gradients_flow = plan.trains_own_weights
-        self._passes: collections.Counter[Series] = collections.Counter()
         self._saw: set[str] = set()
-        self._with_gradient: set[int] | None = None
 
     def is_running(self, node: Node) -> bool:
         return bool(self._stack.calls) and self._stack.calls[-1].node is node
@@ -66,13 +63,11 @@ class Recorder:
         if node in self._plan.trainable:
             self._gradients_flow |= any(weight.trainable for weight in own_weights(node.layer))
         layer, mask = node.layer, masks.first_mask(call.incoming_mask)
-        if isinstance(layer, keras.layers.TimeDistributed):
-            if (inner := self._plan.node_of.get(id(layer.layer))) is not None:
-                call.whole = dataclasses.replace(call, node=inner, mask=mask)
-                self._stack.name(call.whole, at.loop)
-                call.whole.in_loop = call.in_loop
-        elif node in self._plan.watched_rnns and mask is not None and place is Place.TOP:
-            self._timestep_masks[call] = self._exporter.send_timestep_mask(mask, layer.go_backwards)
+        wraps = isinstance(layer, keras.layers.TimeDistributed)
+        if wraps and (inner := self._plan.node_of.get(id(layer.layer))) is not None:
+            call.whole = dataclasses.replace(call, node=inner, mask=mask)
+            self._stack.name(call.whole, at.loop)
+            call.whole.in_loop = call.in_loop
         if not call.stands_for_slice:
             for each in filter(None, (call, call.whole)):
                 if "input" in self._wants(each):
@@ -121,17 +116,13 @@ class Recorder:
         self, call: Call, kind: str, x: Any, layer: keras.Layer, found: dict[int, Any]
     ) -> Rows | None:
         """None where there is padding that cannot be told from data."""
-        if call.holds_padded_scores or masks.is_padded_score(layer, call.arguments, x):
+        if call.hides_padding or masks.is_padded_score(layer, call.arguments, x):
             return None
         candidates = (get_keras_mask(x), found.get(id(x)), call.mask)
         mask = next((mask for mask in candidates if mask is not None), None)
         if kind != "input" and masks.runs_backwards(layer) and len(getattr(mask, "shape", ())) == 2:
             mask = keras.ops.flip(mask, 1)
-        axis = masks.feature_axis(layer, _rank(x))
-        if call.masked_by is None:
-            return Rows(axis, mask)
-        label = self._timestep_masks.get(call.masked_by)
-        return None if label is None else Rows(axis, None, label)
+        return Rows(masks.feature_axis(layer, _rank(x)), mask)
 
     def _record(
         self, call: Call, kind: str, value: Any, layer: keras.Layer, found: dict[int, Any]
@@ -157,12 +148,6 @@ class Recorder:
             want = dataclasses.replace(want, summary=None)
         self._exporter.measure(series, x, want, rows or Rows())
 
-    def _numbered(self, series: Series) -> Series:
-        """A step with several backward passes has gradients of different things."""
-        self._passes[series] += 1
-        number = self._passes[series]
-        return series if number == 1 else series._replace(path=f"{series.path}/pass_{number}")
-
     def _tap(self, call: Call, outputs: Any, layer: keras.Layer, found: dict[int, Any]) -> Any:
         manifest, want = self._exporter.manifest, self._wants(call)["output_grad"]
         named = structure.named_tensors("output_grad", outputs)
@@ -179,7 +164,8 @@ class Recorder:
                 manifest.reasons_for_absence[series] = f"its output has no gradient: {why}"
             rows = self._rows(call, "output_grad", x, layer, found)
             receive = functools.partial(self._output_gradient, series, want, rows, call.in_loop)
-            tapped = tensors.tap(replacements.get(id(x), x), receive)
+            row_mask = rows.mask if rows and tensors.is_tensor(rows.mask) else None
+            tapped = tensors.tap(replacements.get(id(x), x), row_mask, receive)
             if tapped is not x:
                 replacements[id(x)] = tapped
                 found[id(tapped)] = found.get(id(x))
@@ -191,56 +177,30 @@ class Recorder:
 
     @_contained
     def _output_gradient(
-        self, series: Series, want: Want, rows: Rows | None, in_loop: bool, x: Any
+        self, series: Series, want: Want, rows: Rows | None, in_loop: bool, x: Any, mask: Any
     ) -> None:
-        series = series if in_loop else self._numbered(series)
-        gradient = tensors.global_output_gradient(self._unscaled(x))
-        self._measure(series, gradient, want, rows and rows._replace(is_gradient=True))
-
-    def _unscaled(self, gradient: Any) -> Any:
-        values = tensors.values(gradient)
-        values = tensors.frozen(gradient) if values is None else values
-        if self._loss_scale is None:
-            return values
-        dtype = "float64" if tensors.dtype(values) == "float64" else "float32"
-        return tensors.cast(values, dtype) / tensors.cast(self._loss_scale, dtype)
+        series = series if in_loop else self._gradients.numbered(series)
+        self._measure(series, self._gradients.of_output(x), want, rows and Rows(rows.axis, mask))
 
     @_contained
     def loss_scale(self, scale: Any) -> None:
-        self._loss_scale = tensors.values(scale)
+        self._gradients.loss_scale = tensors.values(scale)
 
     @_contained
     def watch_weights(self, weights: Sequence[Any], values: Sequence[Any]) -> list[Any]:
-        """JAX gives a weight that the loss does not depend on a gradient of zeros."""
-        reached = self._with_gradient = self._with_gradient or set()
-
-        def note(key: int, gradient: Any) -> None:
-            reached.add(key)
-
-        return [
-            tensors.tap(value, functools.partial(note, id(weight)))
-            for weight, value in zip(weights, values, strict=True)
-        ]
+        return self._gradients.watch_weights(weights, values)
 
     @_contained
-    def weight_gradients(self, gradients: Sequence[Any], weights: Sequence[Any]) -> None:
-        for gradient, weight in zip(gradients, weights, strict=True):
-            reached = self._with_gradient is None or id(weight) in self._with_gradient
-            is_gradient = not getattr(weight, "overwrite_with_gradient", False)  # float8 scales
-            if (
-                gradient is not None
-                and reached
-                and is_gradient
-                and id(weight) in self._plan.weights
-            ):
-                node, name = self._plan.weights[id(weight)]
-                want = self._plan.wants[node.path]["weight_grad"]
-                gradient = self._unscaled(gradient)
-                if want.summary:
-                    gradient = tensors.global_weight_gradient(gradient)
-                if gradient is not None:
-                    series = self._numbered(Series(node.path, node.path, "weight_grad", name))
-                    self._exporter.measure(series, gradient, want, Rows())
+    def before_update(self, gradients: Sequence[Any], weights: Sequence[Any]) -> None:
+        self._gradients.before_update(gradients, weights)
+
+    @_contained
+    def summed(self, shares: Sequence[Any], sums: Sequence[Any]) -> None:
+        self._gradients.summed(shares, sums)
+
+    @_contained
+    def after_update(self) -> None:
+        self._gradients.after_update()
 
     @_contained
     def batch_fields(self, fields: dict[str, Any]) -> None:

@@ -159,6 +159,7 @@ def _optimizer_patches(optimizer: keras.Optimizer, plan: Plan, audience: Audienc
         optimizer.apply,
         optimizer.stateless_apply,
     )
+    sum_gradients: Any = getattr(optimizer, keras_private.SUM_GRADIENTS, None)
 
     def observed_scale_loss(loss: Any) -> Any:
         scaled = scale_loss(loss)
@@ -171,12 +172,21 @@ def _optimizer_patches(optimizer: keras.Optimizer, plan: Plan, audience: Audienc
         observer = audience.listening()
         if observer is None or audience.in_optimizer:
             return update()
-        observer.weight_gradients(gradients, weights or keras_private.built_for(optimizer))
+        observer.before_update(gradients, weights or keras_private.built_for(optimizer))
         audience.in_optimizer = True
         try:
-            return update()
+            result = update()
         finally:
             audience.in_optimizer = False
+        observer.after_update()
+        return result
+
+    def observed_sum(pairs: Any) -> Any:
+        pairs = list(pairs)
+        sums = sum_gradients(pairs)
+        if (observer := audience.listening()) is not None:
+            observer.summed([share for share, _ in pairs], [total for total, _ in sums])
+        return sums
 
     def observed_apply(grads: Any, trainable_variables: Any = None) -> Any:
         weights = None if trainable_variables is None else list(trainable_variables)
@@ -192,4 +202,6 @@ def _optimizer_patches(optimizer: keras.Optimizer, plan: Plan, audience: Audienc
     if plan.weights:
         patches.append((optimizer, "apply", observed_apply))
         patches.append((optimizer, "stateless_apply", observed_stateless_apply))
+        if sum_gradients is not None:
+            patches.append((optimizer, keras_private.SUM_GRADIENTS, observed_sum))
     return patches

@@ -14,7 +14,12 @@ class RowFunction:
 
     @property
     def total(self) -> str:
-        """The key of its sum over rows in a summary."""
+        """The key of its sum over rows in a step's summary, where two callbacks' names may meet."""
+        return f"{self.shared_total}:{hash(self.function)}"
+
+    @property
+    def shared_total(self) -> str:
+        """The key in one callback's summary, which is the same in every process."""
         return f"function:{self.name}"
 
 

@@ -102,7 +102,7 @@ STATISTICS = {
 
 
 def user_statistic(function: RowFunction) -> Statistic:
-    return Statistic(_ratio(function.total, "whole_rows"), Needs(functions=(function,)))
+    return Statistic(_ratio(function.shared_total, "whole_rows"), Needs(functions=(function,)))
 
 
 def needs_of(statistics: Iterable[Statistic]) -> Needs:

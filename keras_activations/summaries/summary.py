@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from keras_activations.records import Histogram
 from keras_activations.summaries import grid as grids
 from keras_activations.summaries.grid import Grid
+from keras_activations.summaries.needs import RowFunction
 
 
 @dataclass(slots=True)
@@ -26,6 +27,11 @@ class Summary:
     # Everything that merges by adding: numbers, or one number for each unit.
     totals: dict[str, Any] = field(default_factory=dict)
     grid: Grid | None = None
+
+    def for_functions(self, functions: Sequence[RowFunction]) -> "Summary":
+        """With the totals of one callback's functions under their shared keys."""
+        found = {f.shared_total: self.totals[f.total] for f in functions if f.total in self.totals}
+        return replace(self, totals=self.totals | found) if found else self
 
     def histogram(self, bins: int) -> Histogram | None:
         if self.grid is None:

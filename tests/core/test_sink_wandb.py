@@ -98,24 +98,22 @@ def test_histograms_keep_exact_counts_within_the_limit_of_512_bins(wandb):
         assert counts == np.histogram(values, edges)[0].tolist()
 
 
-def test_neither_it_nor_the_keras_logger_of_wandb_loses_points(wandb):
+def test_neither_the_monitor_nor_the_keras_logger_of_wandb_loses_points(wandb):
     import keras
     from wandb.integration.keras import WandbMetricsLogger
 
-    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
-    model.compile("sgd", "mse", run_eagerly=True)
+    from keras_activations import ActivationMonitor
+
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, name="dense")])
+    model.compile("sgd", "mse")
+    x, passed_over = np.arange(6, dtype="float32").reshape(3, 2), sinks.Memory()
     with wandb.init() as run:
-        outlet, steps = Outlet([sinks.WandB()]), iter(range(6))
-        ours = keras.callbacks.LambdaCallback(
-            on_train_batch_begin=lambda batch, logs: outlet.write(
-                Record("train", next(steps), 0.0, {TAG: 1.0})
-            ),
-            on_train_end=lambda logs: outlet.flush(),
-        )
-        callbacks = [ours, WandbMetricsLogger("batch")]
-        x = np.ones((3, 2), "float32")
-        history = model.fit(x, x[:, 0], batch_size=1, epochs=2, callbacks=callbacks, verbose=0)
-    assert series(run, TAG) == [(step, 1) for step in range(6)]
+        monitor = ActivationMonitor(1, only_log_wandb=True, sinks=[passed_over, sinks.WandB()])
+        callbacks = [monitor, WandbMetricsLogger("batch")]
+        history = model.fit(x, x[:, 0], 1, epochs=2, callbacks=callbacks, shuffle=False, verbose=0)
+    assert series(run, "activations/max/dense/input_0") == list(enumerate([1, 3, 5] * 2))
+    assert series(run, "dense/output.values") == [(step, [1]) for step in range(6)]
+    assert not passed_over.records
     assert series(run, "epoch/loss", "epoch/epoch") == list(enumerate(history.history["loss"]))
     assert [step for step, _ in series(run, "batch/loss", "batch/batch_step")] == list(range(6))
 

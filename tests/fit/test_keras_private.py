@@ -76,6 +76,30 @@ def test_waiting_for_batch_end_hooks():
     assert late.ended_before_validation == 2
 
 
+@only_on("tensorflow", "jax")
+def test_timestep_mask():
+    class Cell(layers.SimpleRNNCell):
+        def call(self, x, states):
+            if (kept := keras_private.timestep_mask()) is None:  # TensorFlow's probe for shapes
+                return states[0], states
+            counted = states[0] + ops.sum(ops.cast(kept, "float32"))
+            return counted, [counted]
+
+    mask = ops.convert_to_tensor([[True, True], [True, False]])
+    counted = layers.RNN(Cell(1))(np.ones((2, 2, 1)), mask=mask)
+    assert ops.convert_to_numpy(counted).tolist() == [[3], [2]]
+    assert keras_private.timestep_mask() is None
+
+
+@only_on("tensorflow")
+def test_optimizers_sum_gradients_in_one_method():
+    model, seen = mlp(run_eagerly=True), []
+    spy = (model.optimizer, keras_private.SUM_GRADIENTS, lambda pairs: seen.extend(pairs) or pairs)
+    with patched([spy]):
+        fit(model, X, Y)
+    assert [gradient.shape for gradient, _ in seen] == [w.shape for w in model.weights]
+
+
 @only_on("tensorflow")
 def test_logits_attribute():
     logits = ops.ones((1, 2))

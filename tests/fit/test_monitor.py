@@ -113,6 +113,15 @@ def test_own_function_is_averaged_over_unmasked_rows(way):
 
 
 @pytest.mark.in_step
+def test_two_monitors_keep_their_functions_apart_under_one_name():
+    memories = ka.sinks.Memory(), ka.sinks.Memory()
+    functions = (lambda rows: ops.max(rows, -1)), (lambda rows: ops.min(rows, -1))
+    pairs = zip(functions, memories, strict=True)
+    fit(mlp(), X, Y, *(ka.ActivationMonitor(stats={"end": f}, sinks=[m]) for f, m in pairs))
+    found = [memory.records[0].scalars["activations/end/hidden/input_0"] for memory in memories]
+    assert found == pytest.approx([X.max(1).mean(), X.min(1).mean()])
+
+
 def test_channels_first(way):
     x = normal(2, 3, 4, 5)
     pad = layers.ZeroPadding2D(0, data_format="channels_first", name="pad")

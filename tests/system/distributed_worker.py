@@ -1,10 +1,12 @@
 """One process of a distributed fit: `distributed_worker.py SETUP RANK PORT PORT FOLDER`."""
 
 import contextlib
+import functools
 import json
 import os
 import pickle
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +41,7 @@ def start_tensorflow(setup, rank, ports):
         task = {"type": "worker", "index": rank}
         os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    return strategy.scope, lambda x, y: tf.data.Dataset.from_tensor_slices((x, y)).batch(BATCH)
+    return strategy.scope, lambda x, y, size: tf.data.Dataset.from_tensor_slices((x, y)).batch(size)
 
 
 def start_jax(setup, rank, ports):
@@ -67,7 +69,7 @@ def start_jax(setup, rank, ports):
             layout_map=layouts, batch_dim_name="batch", auto_shard_dataset=False
         )
     distribution.set_distribution(chosen)
-    return contextlib.nullcontext, lambda x, y: own_rows(x, y, rank, processes)
+    return contextlib.nullcontext, functools.partial(own_rows, rank, processes)
 
 
 def start_torch(setup, rank, ports):
@@ -76,20 +78,20 @@ def start_torch(setup, rank, ports):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     address = f"tcp://127.0.0.1:{ports[0]}"
     torch.distributed.init_process_group("gloo", init_method=address, rank=rank, world_size=2)
-    return contextlib.nullcontext, lambda x, y: own_rows(x, y, rank, 2)
+    return contextlib.nullcontext, functools.partial(own_rows, rank, 2)
 
 
-def own_rows(x, y, rank, processes):
+def own_rows(rank, processes, x, y, size):
     import keras
 
-    share = BATCH // processes
+    share = size // processes
 
     class Rows(keras.utils.PyDataset):
         def __len__(self):
-            return len(x) // BATCH
+            return len(x) // size
 
         def __getitem__(self, at):
-            start = at * BATCH + rank * share
+            start = at * size + rank * share
             return x[start : start + share], y[start : start + share]
 
     return Rows()
@@ -101,7 +103,8 @@ def repair_multi_worker_training():
 
     def build(model, iterator=None, data_batch=None):
         with model.distribute_strategy.scope():
-            model._symbolic_build(data_batch=(X, Y))
+            shapes = model.input_shape[1:], model.output_shape[1:]
+            model._symbolic_build(data_batch=tuple(np.ones((2, *s), "float32") for s in shapes))
 
     trainer.Trainer._maybe_symbolic_build = build
     trainer._collective_all_reduce_multi_worker = lambda strategy: False
@@ -128,7 +131,7 @@ def main(setup, rank, ports, folder, with_ours):
         return model
 
     rows = 17 if setup == "mirrored" else 16  # the 17th leaves a replica empty
-    data = dataset(X[:rows], Y[:rows])
+    data = dataset(X[:rows], Y[:rows], BATCH)
     options = {"verbose": 0, "shuffle": False}
     if not with_ours:
         new_model().fit(data, **options)
@@ -150,8 +153,24 @@ def main(setup, rank, ports, folder, with_ours):
     broken, guard = X[:16].copy(), ka.NaNGuard(log_dir=folder)
     broken[15] = np.nan  # in the last process's rows only
     with contextlib.suppress(ka.NonFiniteError):
-        new_model().fit(dataset(broken, Y[:16]), epochs=3, callbacks=[guard], **options)
-    results = (memory.records, batches, from_metric, guard.finding)
+        new_model().fit(dataset(broken, Y[:16], BATCH), epochs=3, callbacks=[guard], **options)
+
+    alone = sent = None
+    if SETUPS[setup][1] > 1:
+        import traffic
+
+        from keras_activations.backends.protocol import processes
+
+        sent = traffic.measure(scope, dataset) if setup != "model_parallel_processes" else None
+        processes.ROLL_CALL_SECONDS = 1
+        lonely = [ka.ActivationHistogramCallback(sinks=[ka.sinks.Memory()])] * (rank == 0)
+        with warnings.catch_warnings(record=True) as caught:
+            history = new_model().fit(data, validation_data=data, callbacks=lonely, **options)
+        alone = (
+            history.epoch,
+            [str(w.message) for w in caught if w.category is ka.ActivationWarning],
+        )
+    results = (memory.records, batches, from_metric, guard.finding, alone, sent)
     Path(folder, f"{rank}.pickle").write_bytes(pickle.dumps(results))
 
 

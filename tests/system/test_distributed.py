@@ -1,5 +1,6 @@
 """Several devices and processes must log what one device would, once."""
 
+import functools
 import pickle
 import socket
 import subprocess
@@ -8,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fitting import assert_describes, mlp_gradients, mlp_values, statistics_of
+from fitting import assert_describes, mlp_gradients, mlp_values, sizes, statistics_of
 from reference import assert_statistics
+from system import traffic
 from system.distributed_worker import BATCH, RATE, SETUPS, WEIGHTS, X, Y
 
 
@@ -30,16 +32,28 @@ def run_workers(setup, folder, *flags):
             worker.kill()
 
 
+@pytest.fixture(scope="module")
+def results_of(tmp_path_factory):
+    """A set-up's log folder, then each of its results by process. Each set-up runs once."""
+
+    @functools.cache
+    def run(setup):
+        folder = tmp_path_factory.mktemp(setup)
+        codes, output = run_workers(setup, folder)
+        assert not any(codes), output
+        assert "ActivationWarning" not in output
+        results = [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("*.pickle"))]
+        return folder, *zip(*results, strict=True)
+
+    return run
+
+
 @pytest.mark.parametrize("setup", SETUPS)
-def test_the_global_batch_is_logged_once(setup, tmp_path):
-    codes, output = run_workers(setup, tmp_path)
-    assert not any(codes), output
-    assert "ActivationWarning" not in output
-    results = [pickle.loads(path.read_bytes()) for path in sorted(tmp_path.glob("*.pickle"))]
-    records, batches, from_metric, findings = zip(*results, strict=True)
+def test_the_global_batch_is_logged_once(setup, results_of):
+    folder, records, batches, from_metric, findings, _, _ = results_of(setup)
     *train, validation = records[0]
     assert not any(records[1:])
-    assert len(list(tmp_path.glob("activations/train/*"))) == 1
+    assert len(list(folder.glob("activations/train/*"))) == 1
 
     rows = 17 if setup == "mirrored" else 16
     assert [record.step for record in train] == list(range(-(-rows // BATCH)))
@@ -64,6 +78,27 @@ def test_the_global_batch_is_logged_once(setup, tmp_path):
             weights = [w - RATE * gradients[name] for w, name in zip(weights, names, strict=True)]
     assert_statistics(statistics_of(validation, "hidden/input_0"), X[:rows])
     assert {(finding.path, finding.step) for finding in findings} == {("<input>", 1)}
+
+
+@pytest.mark.parametrize("setup", ["multi_worker", "data_parallel_processes", "ddp"])
+def test_only_summaries_travel_and_only_on_due_steps(setup, results_of):
+    (chief, [record]), (other, _) = results_of(setup)[-1]
+    for sent in (chief, other):
+        assert sent["plain"] > 64 * 1024  # the gradients, which shows that the meter works
+        assert sent["not due"] == pytest.approx(sent["plain"], abs=150)  # heartbeats
+        assert sent["due"] < sent["plain"] + 12 * 1024  # a whole tensor adds 32 KiB or more
+    tokens = np.count_nonzero(traffic.TOKENS[-traffic.ROWS :])
+    assert sizes(record)["rnn/cell/output_0"] == tokens * traffic.UNITS
+    assert sizes(record)["wide/kernel_grad"] == 1024 * traffic.UNITS
+    if SETUPS[setup][0] == "jax":
+        assert sizes(record)["vectorized/inner/output"] == traffic.ROWS * traffic.UNITS
+
+
+@pytest.mark.parametrize("setup", [name for name in SETUPS if SETUPS[name][1] > 1])
+def test_a_callback_that_one_process_lacks_is_off_and_says_so(setup, results_of):
+    (epochs, [warning]), other = results_of(setup)[-2]
+    assert (epochs, other) == ([0], ([0], []))
+    assert "processes [1] did not start this callback" in warning
 
 
 def test_keras_alone_cannot_train_on_several_tensorflow_workers(tmp_path):

@@ -1,16 +1,19 @@
 """Getting values out of a JAX trace."""
 
+import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.extend
-import jax.numpy as jnp
+import numpy as np
 
 from keras_activations.backends import protocol
-from keras_activations.backends.jax import processes
+from keras_activations.backends.jax import sharding
 from keras_activations.backends.jax.callback_pieces import cut, join
+from keras_activations.backends.jax.sharding import Share
+from keras_activations.backends.jax.tensors import with_batch_axis
 from keras_activations.backends.protocol import Cargo, Parcel, Place
 
 # These hand each operation straight to their parent, so a value cut off from its gradient
@@ -20,39 +23,52 @@ _TRANSPARENT_TRACES = ("LinearizeTrace", "JVPTrace")
 
 class Channel(protocol.Channel):
     def __init__(self) -> None:
-        self._inbox: list[Parcel] = []
+        # For each of this process's parts of the batch: (sender, label, share, arrays).
+        self._inboxes: dict[int, list[tuple[object, Any, Share, list[np.ndarray]]]] = {}
         self._room = 0
 
     def send(self, label: Any, arrays: Sequence[Any], cargo: Cargo, repeats: int | None) -> None:
-        def receive(kept: list[Any], shapes: list[tuple[int, ...]], pieces: list[Any]) -> None:
+        sender = object()
+
+        def receive(share: Share, arrays: Iterable[np.ndarray]) -> None:
             # Must never raise, which loses the weights, nor run JAX, which can hang.
-            if len(inbox := self._inbox) < self._room:
-                whole = map(join, pieces, shapes)
-                inbox.append((label, [x[rows] for x, rows in zip(whole, kept, strict=True)]))
+            if len(inbox := self._inboxes.setdefault(share.position, [])) < self._room:
+                inbox.append((sender, label, share, list(arrays)))
+
+        def receive_whole(shapes: list[tuple[int, ...]], pieces: list[Any]) -> None:
+            receive(Share(0, (False,) * len(shapes)), map(join, pieces, shapes))
 
         # A bare callback would fire for each example under vmap, and again under remat.
         @jax.custom_batching.custom_vmap
         def emit(*values: Any) -> tuple[()]:
-            shapes = [x.shape for x in values]
-            kept = [processes.own_rows(s) if cargo is Cargo.OWN_ROWS else ... for s in shapes]
-            processes.call_on_each(functools.partial(receive, kept, shapes), list(map(cut, values)))
+            if sharding.spans_processes():
+                sharding.call_on_each(receive, values, by_row=cargo is Cargo.OWN_ROWS)
+            else:
+                on_host = functools.partial(receive_whole, [x.shape for x in values])
+                jax.debug.callback(on_host, list(map(cut, values)))
             return ()
 
         @emit.def_vmap
         def emit_whole_batch(size: int, batched: Sequence[bool], *values: Any) -> Any:
-            pairs = zip(values, batched, strict=True)
-            return emit(*(x if b else jnp.broadcast_to(x, (size, *x.shape)) for x, b in pairs)), ()
+            return emit(*with_batch_axis(size, batched, values)), ()
 
         emit(*arrays)
 
     def expect(self, sends: int) -> None:
         jax.effects_barrier()
-        self._inbox, self._room = [], sends
+        self._inboxes, self._room = {}, sends
 
     def drain(self) -> list[list[Parcel]]:
         jax.effects_barrier()
-        parcels, self._inbox = self._inbox, []
-        return [parcels]
+        inboxes, self._inboxes = self._inboxes, {}
+        # Devices may run independent sends in different orders, but one send's runs in the same.
+        runs: dict[tuple[object, int], tuple[Any, list[Any]]] = {}
+        for inbox in inboxes.values():
+            turns: collections.Counter[object] = collections.Counter()
+            for sender, label, share, arrays in inbox:
+                turns[sender] += 1
+                runs.setdefault((sender, turns[sender]), (label, []))[1].append((share, arrays))
+        return [[(label, sharding.join_shares(parts)) for label, parts in runs.values()]]
 
 
 class Port(protocol.Port):
@@ -74,14 +90,14 @@ class Port(protocol.Port):
         if self.place() is Place.TOP:
             self.labels.append(label)
             by_row = [cargo is Cargo.OWN_ROWS and x.shape[:1] == self._rows for x in arrays]
-            self.results.append(list(map(processes.readable_here, arrays, by_row)))
+            self.results.append(list(map(sharding.readable_here, arrays, by_row)))
         else:
             self._channel.send(label, arrays, cargo, repeats)
 
 
 def to_parcels(labels: Sequence[Any], results: Sequence[Sequence[Any]]) -> list[Parcel]:
     pairs = zip(labels, results, strict=True)
-    return [(label, [processes.local_rows(x) for x in arrays]) for label, arrays in pairs]
+    return [(label, [sharding.local_rows(x) for x in arrays]) for label, arrays in pairs]
 
 
 def _opaque_trace() -> Any:

@@ -1,59 +1,39 @@
-"""Arrays that are spread over several processes. With one process these do next to nothing."""
-
-from collections.abc import Callable
-from typing import Any
+"""The processes of `jax.distributed`."""
 
 import jax
 import keras
-import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax._src import distributed
+
+from keras_activations.backends import protocol
+from keras_activations.backends.jax.sharding import spans_processes
 
 
-def _sharding(by_row: bool) -> Any:
-    """None where one process holds everything."""
-    distribution = keras.distribution.distribution()
-    if distribution is None or jax.process_count() == 1:
-        return None
-    axes = PartitionSpec(distribution.batch_dim_name) if by_row else PartitionSpec()
-    return NamedSharding(distribution.device_mesh.backend_mesh, axes)
+class _Board:
+    def post(self, key: str, value: str) -> None:
+        try:
+            distributed.global_state.client.key_value_set(key, value)
+        except jax.errors.JaxRuntimeError as error:
+            if "ALREADY_EXISTS" not in str(error):
+                raise
+
+    def read(self, key: str) -> str | None:
+        try:
+            return str(distributed.global_state.client.key_value_try_get(key))
+        except jax.errors.JaxRuntimeError as error:
+            if "NOT_FOUND" not in str(error):
+                raise
+            return None
 
 
-def readable_here(x: Any, by_row: bool) -> Any:
-    """Left alone, the compiler may put a result on devices that this process cannot read."""
-    sharding = _sharding(by_row)
-    return x if sharding is None else jax.lax.with_sharding_constraint(x, sharding)
+class Processes(protocol.Processes):
+    """Every process computes on the global batch, so there is nothing to gather."""
 
+    def __init__(self, model: keras.Model) -> None:
+        super().__init__(model)
+        self.index = jax.process_index()
+        if spans_processes():
+            self.count, self.share_tensors = jax.process_count(), True
 
-def own_rows(shape: tuple[int, ...]) -> Any:
-    """The index of this process's rows in a global array."""
-    sharding = _sharding(by_row=True)
-    if sharding is None or not shape or shape[0] % sharding.mesh.shape[sharding.spec[0]]:
-        return ...
-    shards = sharding.addressable_devices_indices_map(shape).values()
-    return np.unique([np.arange(shape[0])[shard[0]] for shard in shards])
-
-
-def call_on_each(function: Callable[[Any], None], values: Any) -> None:
-    """A host callback with the global values, once in every process; JAX's runs in the first."""
-    if (sharding := _sharding(by_row=False)) is None:
-        jax.debug.callback(function, values)
-        return
-    mesh = sharding.mesh
-    ours = list(mesh.devices.flat).index(mesh.local_devices[0])
-
-    def on_host(device: Any, values: Any) -> None:
-        if np.asarray(device) == ours:
-            function(values)
-
-    def on_device(values: Any) -> None:
-        jax.debug.callback(on_host, jax.lax.axis_index(mesh.axis_names), values)
-
-    jax.shard_map(on_device, mesh=mesh, in_specs=PartitionSpec(), out_specs=None)(values)
-
-
-def local_rows(x: Any) -> np.ndarray:
-    """Of an array whose first axis may be spread over processes."""
-    if not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated:
-        return np.asarray(x)
-    by_first_row = {shard.index[0].start or 0: shard for shard in x.addressable_shards}
-    return np.concatenate([np.asarray(by_first_row[row].data) for row in sorted(by_first_row)])
+    def board(self) -> protocol.Board | None:
+        # A TPU pod finds its processes without this client.
+        return None if distributed.global_state.client is None else _Board()

@@ -162,11 +162,3 @@ class SecondStep(protocol.SecondStep):
 
     def can_retry(self, call: StepCall, error: Exception) -> bool:
         return self.compiled and call.state_is_intact()
-
-
-class Processes(protocol.Processes):
-    """Every process computes on the global batch, so there is nothing to gather."""
-
-    def __init__(self, model: keras.Model) -> None:
-        super().__init__(model)
-        self.index = jax.process_index()

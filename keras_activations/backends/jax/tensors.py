@@ -1,7 +1,7 @@
 """JAX's arrays."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.experimental.sparse import JAXSparse
 
 from keras_activations.backends import protocol
-from keras_activations.backends.jax.processes import local_rows
+from keras_activations.backends.jax.sharding import local_rows
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.reduce import Packing, reduce
 
@@ -40,6 +40,16 @@ class Tensors(protocol.Tensors):
         words, static = _compiled_reduction(self, x, kept_rows, needs)
         return words, static.packing
 
+    def over_all_examples(self, function: Callable[..., Any], *arrays: Any) -> Any:
+        once = jax.custom_batching.custom_vmap(lambda *arrays: function(*arrays))
+
+        @once.def_vmap
+        def joined(size: int, batched: Sequence[bool], *arrays: Any) -> tuple[Any, bool]:
+            each = with_batch_axis(size, batched, arrays)
+            return once(*(x.reshape(size * x.shape[1], *x.shape[2:]) for x in each)), False
+
+        return once(*arrays)
+
     def is_tensor(self, x: Any) -> bool:
         return isinstance(x, jax.Array | JAXSparse)
 
@@ -58,25 +68,34 @@ class Tensors(protocol.Tensors):
     def to_numpy(self, x: Any) -> np.ndarray:
         return np.array(local_rows(x.todense() if isinstance(x, JAXSparse) else x))
 
-    def tap(self, x: Any, receive: Callable[[Any], None]) -> Any:
+    def tap(self, x: Any, mask: Any, receive: Callable[[Any, Any], None]) -> Any:
         if isinstance(x, JAXSparse):
             return x
 
         @jax.custom_vjp
-        def identity(value: Any) -> Any:
+        def identity(value: Any, mask: Any) -> Any:
             return value
 
-        def backward(_: None, gradient: Any) -> tuple[Any]:
-            if isinstance(gradient, SymbolicZero):  # the loss does not depend on it
-                return (None,)
-            receive(gradient)
-            return (gradient,)
+        # The mask is a residual: inside a loop, each iteration has its own.
+        def forward(value: Any, mask: Any) -> tuple[Any, Any]:
+            return value.value, None if mask is None else mask.value
 
-        identity.defvjp(lambda primal: (primal.value, None), backward, symbolic_zeros=True)
-        return identity(x)
+        def backward(mask: Any, gradient: Any) -> tuple[Any, None]:
+            if isinstance(gradient, SymbolicZero):  # the loss does not depend on it
+                return None, None
+            receive(gradient, mask)
+            return gradient, None
+
+        identity.defvjp(forward, backward, symbolic_zeros=True)
+        return identity(x, mask)
 
     def on_cpu(self) -> bool:
         return jax.default_backend() == "cpu" and keras.distribution.distribution() is None
+
+
+def with_batch_axis(size: int, batched: Sequence[bool], arrays: Sequence[Any]) -> list[Any]:
+    pairs = zip(arrays, batched, strict=True)
+    return [x if has_it else jnp.broadcast_to(x, (size, *x.shape)) for x, has_it in pairs]
 
 
 @jax.tree_util.register_static

@@ -9,8 +9,8 @@ from keras_activations.backends.protocol.export import (
     Port,
     Surroundings,
 )
+from keras_activations.backends.protocol.processes import Board, Processes
 from keras_activations.backends.protocol.step import (
-    Processes,
     SecondStep,
     Shipment,
     StepCall,
@@ -21,6 +21,7 @@ from keras_activations.backends.protocol.tensors import Tensors
 
 __all__ = [
     "ANY_NUMBER",
+    "Board",
     "Cargo",
     "Channel",
     "Parcel",

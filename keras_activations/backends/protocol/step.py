@@ -155,18 +155,3 @@ class SecondStep(ABC):
         with patched(temporary), self.step_in_place():
             getattr(self.model, f"make_{name}")(force=True)
             return getattr(self.model, name)
-
-
-class Processes:
-    """The processes that train one model together. This base is the single process."""
-
-    def __init__(self, model: keras.Model) -> None:
-        self.index = 0
-
-    @property
-    def is_chief(self) -> bool:
-        return self.index == 0
-
-    def gather(self, value: Any) -> list[Any]:
-        """`value` from each process that sees rows of its own. All must call this together."""
-        return [value]

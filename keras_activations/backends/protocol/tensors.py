@@ -40,8 +40,8 @@ class Tensors(ArrayOps, ABC):
         """A copy of this process's rows of a computed tensor."""
 
     @abstractmethod
-    def tap(self, x: Any, receive: Callable[[Any], None]) -> Any:
-        """What to use in place of `x` so that the backward pass shows `receive` its gradient."""
+    def tap(self, x: Any, mask: Any, receive: Callable[[Any, Any], None]) -> Any:
+        """What to use in place of `x` so that the backward pass calls `receive(gradient, mask)`."""
 
     @abstractmethod
     def on_cpu(self) -> bool:
@@ -54,6 +54,10 @@ class Tensors(ArrayOps, ABC):
     def reduce(self, x: Any, kept_rows: Any, needs: Needs) -> tuple[Any, Packing]:
         return reduce(self, x, kept_rows, needs)
 
+    def over_all_examples(self, function: Callable[..., Any], *arrays: Any) -> Any:
+        """Inside a vectorized map: one call on the examples' arrays, joined on their first axis."""
+        return function(*arrays)
+
     def count_nonfinite(self, x: Any) -> Any:
         return self.count(~self.xp.isfinite(x))
 
@@ -65,6 +69,13 @@ class Tensors(ArrayOps, ABC):
         """As it would be for the loss over every process's rows."""
         return gradient
 
-    def global_weight_gradient(self, gradient: Any) -> Any:
-        """Summed over all replicas for the first of them; None for the others."""
-        return gradient
+    def gradients_are_shares(self) -> bool:
+        """Whether the optimizer gets this replica's part of each gradient, and sums them itself."""
+        return False
+
+    def sum_over_replicas(self, x: Any) -> Any:
+        return x
+
+    def is_first_replica(self) -> bool:
+        """Of all that hold the same weights, in any process."""
+        return True

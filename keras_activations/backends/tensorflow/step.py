@@ -2,13 +2,11 @@
 
 import inspect
 import itertools
-import pickle
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 
@@ -133,35 +131,3 @@ def _seeded_randomness(graph: Any) -> str | None:
                 "run as with another seed. `keras.random` with a `SeedGenerator` is unaffected."
             )
     return None
-
-
-class Processes(protocol.Processes):
-    def __init__(self, model: keras.Model) -> None:
-        super().__init__(model)
-        self._strategy = strategy = model.distribute_strategy
-        self._replicas_each = len(strategy.extended.worker_devices) if _shared(strategy) else 0
-        if self._replicas_each:
-            resolver = strategy.cluster_resolver
-            after_chief = resolver.task_type != "chief" and "chief" in resolver.cluster_spec().jobs
-            self.index = int(resolver.task_id) + after_chief
-
-    def gather(self, value: Any) -> list[Any]:
-        if not self._replicas_each:
-            return [value]
-        content = pickle.dumps(value)
-        words = np.frombuffer(content + bytes(-len(content) % 8), np.int64)
-        message = tf.constant(np.append(len(words), words))
-        each_replica = self._strategy.experimental_distribute_values_from_function(
-            lambda _: message
-        )
-        stream, messages = self._strategy.gather(each_replica, axis=0).numpy(), []
-        while len(stream):
-            messages.append(stream[1 : 1 + stream[0]])
-            stream = stream[1 + stream[0] :]
-        return [pickle.loads(words.tobytes()) for words in messages[:: self._replicas_each]]
-
-
-def _shared(strategy: Any) -> bool:
-    return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy) and (
-        strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
-    )

@@ -136,7 +136,7 @@ class Tensors(protocol.Tensors):
             return np.concatenate([self.to_numpy(part) for part in x.values])
         return np.asarray((x if isinstance(x, tf.Tensor) else self.frozen(x)).numpy())
 
-    def tap(self, x: Any, receive: Callable[[Any], None]) -> Any:
+    def tap(self, x: Any, mask: Any, receive: Callable[[Any, Any], None]) -> Any:
         if not isinstance(x, tf.Tensor) or _is_bare_probability(x):
             return x
 
@@ -144,7 +144,7 @@ class Tensors(protocol.Tensors):
         def identity(value: Any) -> Any:
             def backward(gradient: Any) -> Any:
                 if gradient is not None:
-                    receive(gradient)
+                    receive(gradient, mask)
                 return gradient
 
             return tf.identity(value), backward
@@ -164,12 +164,15 @@ class Tensors(protocol.Tensors):
     def on_cpu(self) -> bool:
         return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
 
-    def global_weight_gradient(self, gradient: Any) -> Any:
+    def gradients_are_shares(self) -> bool:
         replica = tf.distribute.get_replica_context()
-        if replica is None or replica.num_replicas_in_sync == 1:
-            return gradient
-        total = replica.all_reduce("SUM", gradient)
-        return total if replica_index() == 0 else None
+        return replica is not None and replica.num_replicas_in_sync > 1
+
+    def sum_over_replicas(self, x: Any) -> Any:
+        return tf.distribute.get_replica_context().all_reduce("SUM", x)
+
+    def is_first_replica(self) -> bool:
+        return replica_index() == 0
 
 
 @functools.lru_cache(maxsize=256)

@@ -6,14 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import keras
 import torch
-import torch.distributed as dist
 
 from keras_activations.backends import protocol
 from keras_activations.backends.protocol import Shipment
 from keras_activations.backends.torch.export import Port
-from keras_activations.backends.torch.tensors import data_parallel_size
 
 
 class StepCall(protocol.StepCall):
@@ -79,17 +76,3 @@ def _random_state() -> list[bytes] | None:
         return None
     on_devices = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     return [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_devices)]
-
-
-class Processes(protocol.Processes):
-    def __init__(self, model: keras.Model) -> None:
-        super().__init__(model)
-        self._size = data_parallel_size()
-        if dist.is_available() and dist.is_initialized():
-            self.index = dist.get_rank()
-
-    def gather(self, value: Any) -> list[Any]:
-        values = [value] * self._size
-        if self._size > 1:
-            dist.all_gather_object(values, value)
-        return values

@@ -11,14 +11,7 @@ import torch
 import torch.distributed as dist
 
 from keras_activations.backends import protocol
-
-
-def data_parallel_size() -> int:
-    """How many processes each see rows of their own."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return 1
-    sharded = isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)
-    return 1 if sharded else int(dist.get_world_size())
+from keras_activations.backends.torch.processes import data_parallel_size
 
 
 class Tensors(protocol.Tensors):
@@ -89,10 +82,10 @@ class Tensors(protocol.Tensors):
     def to_numpy(self, x: Any) -> np.ndarray:
         return view(self.frozen(x))
 
-    def tap(self, x: Any, receive: Callable[[Any], None]) -> Any:
+    def tap(self, x: Any, mask: Any, receive: Callable[[Any, Any], None]) -> Any:
         # A hook on a leaf, such as a weight handed on unchanged, would outlive the step.
         if x.requires_grad and not x.is_leaf:
-            x.register_hook(lambda gradient: None if gradient is None else receive(gradient))
+            x.register_hook(lambda gradient: None if gradient is None else receive(gradient, mask))
         return x
 
     def on_cpu(self) -> bool:
@@ -103,8 +96,8 @@ class Tensors(protocol.Tensors):
         size = data_parallel_size()
         return gradient if size == 1 else gradient / size
 
-    def global_weight_gradient(self, gradient: Any) -> Any:
-        return gradient if data_parallel_size() == 1 or dist.get_rank() == 0 else None
+    def is_first_replica(self) -> bool:
+        return data_parallel_size() == 1 or dist.get_rank() == 0
 
 
 def view(x: Any) -> np.ndarray:

@@ -1,0 +1,62 @@
+"""The processes that train one model together."""
+
+import collections
+import json
+import time
+from typing import Any, Protocol
+
+import keras
+
+# Long enough for a process that is still loading data; shorter than a collective's usual limit.
+ROLL_CALL_SECONDS = 180.0
+
+_roll_calls: collections.Counter[str] = collections.Counter()
+
+
+class Board(Protocol):
+    """The framework's key-value store. Unlike a collective, it never waits for a process."""
+
+    def post(self, key: str, value: str) -> None:
+        """Does nothing if the key has a value."""
+
+    def read(self, key: str) -> str | None: ...
+
+
+class Processes:
+    """This base is the single process."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.index, self.count = 0, 1
+        # Whether merely looking at a tensor is something that all must do together.
+        self.share_tensors = False
+
+    @property
+    def is_chief(self) -> bool:
+        return self.index == 0
+
+    def gather(self, value: Any) -> list[Any]:
+        """`value` from each process that sees rows of its own. All must call this together."""
+        return [value]
+
+    def board(self) -> Board | None:
+        return None
+
+    def absent_from(self, occasion: str) -> list[int]:
+        """The processes that do not call this in time. All get the same answer, even late ones."""
+        if self.count == 1 or (board := self.board()) is None:
+            return []
+        _roll_calls[occasion] += 1
+        key = f"keras_activations/{occasion}/{_roll_calls[occasion]}"
+        board.post(f"{key}/{self.index}", "present")
+        absent, deadline = list(range(self.count)), time.monotonic() + ROLL_CALL_SECONDS
+        while (verdict := board.read(f"{key}/absent")) is None:
+            if time.monotonic() > deadline:
+                absent = [index for index in absent if board.read(f"{key}/{index}") is None]
+            # The chief alone reads the list, so that the store's load grows with it only once.
+            while self.is_chief and absent and board.read(f"{key}/{absent[-1]}") is not None:
+                absent.pop()
+            if not absent or time.monotonic() > deadline:
+                board.post(f"{key}/absent", json.dumps(absent))
+            else:
+                time.sleep(0.02)
+        return list(json.loads(verdict))

@@ -1,0 +1,83 @@
+"""What watching adds to the bytes that a worker sends, as the kernel counts them."""
+
+import contextlib
+import os
+import socket
+import struct
+
+import keras
+import numpy as np
+from keras import layers
+
+import keras_activations as ka
+
+STEPS, ROWS, UNITS = 12, 1024, 16
+TOKENS = np.random.default_rng(0).integers(1, 9, (STEPS * ROWS, 4))
+TOKENS[::3, 2:] = 0
+_BYTES_ACKED = struct.Struct("<120xQ")  # in Linux's `struct tcp_info`
+
+
+def bytes_sent():
+    total = 0
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            ours = socket.socket(fileno=descriptor)
+            try:
+                info = ours.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.size)
+            finally:
+                ours.detach()
+            total += _BYTES_ACKED.unpack(info)[0]
+    return total
+
+
+class Meter(keras.callbacks.Callback):
+    """Of the last epoch, so that setting up is left out."""
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.start = bytes_sent()
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.bytes_per_step = (bytes_sent() - self.start) / STEPS
+
+
+class Vectorized(layers.Dense):
+    def __init__(self, units, name):
+        super().__init__(units, name=name)
+        self.inner = layers.Activation("tanh", name="inner")
+
+    def call(self, x):
+        x = super().call(x)
+        return keras.ops.vectorized_map(self.inner, x) if keras.backend.backend() == "jax" else x
+
+
+def measure(scope, dataset):
+    """Bytes a step by variant, and the chief's last record."""
+    metric, memory = ka.MetricDataCallback(), ka.sinks.Memory()
+
+    def new_model(metrics):
+        with scope():
+            stack = [
+                layers.Embedding(9, UNITS, mask_zero=True),
+                layers.RNN(layers.SimpleRNNCell(UNITS, name="cell"), name="rnn"),
+                layers.Dense(1024, name="wide"),
+                Vectorized(UNITS, name="vectorized"),
+            ]
+            model = keras.Sequential([keras.Input((4,), dtype="int32"), *stack])
+            model.compile("sgd", "mse", metrics=metrics)
+        return model
+
+    data = dataset(TOKENS, np.zeros((len(TOKENS), UNITS), "float32"), ROWS)
+    chosen = ["rnn/cell", "wide", "vectorized*" if keras.backend.backend() == "jax" else "wide"]
+    options = {"layers": chosen, "tensors": ["output", "weight_grad"], "sinks": [memory]}
+    options |= {"stats": ["average"], "bins": 8, "diagnose": False}
+
+    def sent(model, *callbacks):
+        meter = Meter()
+        model.fit(data, epochs=2, verbose=0, shuffle=False, callbacks=[*callbacks, meter])
+        return meter.bytes_per_step
+
+    model = new_model([])
+    found = {"plain": sent(model), "not due": sent(model, ka.ActivationMonitor(10**6, **options))}
+    watchers = ka.ActivationMonitor(1, **options), ka.DataCallback("wide"), metric
+    found["due"] = sent(new_model([metric.metric]), *watchers)
+    return found, memory.records[-1:]
