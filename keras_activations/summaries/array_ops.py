@@ -11,7 +11,7 @@ import numpy as np
 
 
 class ArrayOps:
-    # A module with NumPy's abs, floor, isfinite, log2, maximum, minimum, sqrt and where.
+    # A module with NumPy's abs, floor, isfinite, log2, maximum, minimum, not_equal, sqrt, where.
     xp: Any = np
 
     @property
@@ -31,6 +31,17 @@ class ArrayOps:
     def constant(self, value: Any, like: Any) -> Any:
         """`value` with the dtype, and on the device, of `like`."""
         return self.xp.asarray(value, like.dtype)
+
+    def full(self, length: Any, count: Any) -> Any:
+        """A vector of integers."""
+        return self.xp.full((length,), count, self.integer)
+
+    def knowing_if_finite(self, x: Any, function: Callable[[bool], Any]) -> Any:
+        """`function(True)` if every value is finite and finding that out pays, else with False.
+
+        It pays where each operation is a pass over memory, and asking stalls no device.
+        """
+        return function(bool(np.isfinite(x.sum())))
 
     def reshape(self, x: Any, shape: Sequence[Any]) -> Any:
         return self.xp.reshape(x, shape)
@@ -56,6 +67,10 @@ class ArrayOps:
 
     def count(self, flags: Any, axis: int | None = None) -> Any:
         return self.sum(self.cast(flags, self.integer), axis)
+
+    def floor_in_place(self, x: Any) -> Any:
+        """May overwrite `x`, as `*=` may: an eager pass costs most where it needs new memory."""
+        return self.xp.floor(x)
 
     def power_of_two(self, exponent: Any) -> Any:
         """Exactly `2 ** exponent`, for whole floats that give a normal number."""

@@ -42,25 +42,36 @@ def as_rows(ops: ArrayOps, x: Any, axis: int, mask: Any) -> tuple[Any, Any]:
 
 
 def reduce(ops: ArrayOps, x: Any, kept_rows: Any, needs: Needs) -> tuple[Any, Packing]:
-    t = Rows(ops, x, kept_rows)
+    packings, dtype = [], ops.dtype(x)
+
+    def words(all_usable: bool) -> Any:
+        vector, packing = _pack(ops, _totals(Rows(ops, x, kept_rows, all_usable), needs), dtype)
+        packings.append(packing)
+        return vector
+
+    return words(False) if kept_rows is not None else ops.knowing_if_finite(x, words), packings[0]
+
+
+def _totals(t: Rows, needs: Needs) -> dict[str, Total]:
+    parts = {name: total for part in sorted(needs.parts) for name, total in PARTS[part](t).items()}
     totals = {
-        "units": Total(ops.constant(ops.shape(x)[1], t.finite)),
+        "units": Total(t.ops.constant(t.ops.shape(t.x)[1], t.finite)),
         "rows": Total(t.rows),
         "finite": Total(t.finite),
-        "low": Total(t.low),
-        "high": Total(t.high),
+        "low": Total(t.range[0]),
+        "high": Total(t.range[1]),
         "exponent": Total(t.exponent),
+        **parts,
     }
-    for part in sorted(needs.parts):
-        totals |= PARTS[part](t)
     if needs.saturation:
         below, above = needs.saturation
-        totals["saturated"] = Total(ops.count(t.usable & ((x <= below) | (x >= above))))
+        x = t.only_usable(t.x, (below + above) / 2)
+        totals["saturated"] = Total(t.ops.count((x <= below) | (x >= above)))
     if needs.functions:
         totals |= _user_totals(t, needs.functions)
     if needs.bins:
         totals |= _bucket_counts(t, max(needs.bins, _FEWEST_BINS))
-    return _pack(ops, totals, ops.dtype(x))
+    return totals
 
 
 def _user_totals(t: Rows, functions: tuple[RowFunction, ...]) -> dict[str, Total]:
@@ -77,19 +88,26 @@ def _user_totals(t: Rows, functions: tuple[RowFunction, ...]) -> dict[str, Total
 
 def _bucket_counts(t: Rows, bins: int) -> dict[str, Total]:
     """Counts on a grid up to twice as fine as needed; the host folds it to the exact width."""
-    xp, capacity = t.xp, 2 * bins + bins // 16 + 4
+    xp, (low, high), capacity = t.xp, t.range, 2 * bins + bins // 16 + 4
     # Scaled first: the range itself can overflow, or be flushed to zero.
-    width = xp.floor(xp.log2((t.high * t.scale - t.low * t.scale) / bins) - 0.01)
+    width = xp.floor(xp.log2((high * t.scale - low * t.scale) / bins) - 0.01)
     width = t.clip(width, grids.FINEST_RELATIVE_EXPONENT + 1, 2) + t.exponent
     exponent = t.clip(width, -t.max_exponent, t.max_exponent)
-    scale = t.ops.power_of_two(-exponent)
+    up = t.ops.power_of_two(t.clip(-exponent, 0, t.max_exponent))
+    down = t.ops.power_of_two(t.clip(-exponent, -t.max_exponent, 0))
 
     def bucket_of(x: Any) -> Any:
-        bucket = xp.floor(x * scale)
-        return t.where((x >= 0) | (bucket < 0), bucket, -1)  # x * scale can round to zero
+        # Scaled down at once, a tiny negative value could round to zero, which is the next bucket.
+        bucket = t.ops.floor_in_place(x * up)
+        bucket *= down
+        return t.ops.floor_in_place(bucket)
 
-    first = bucket_of(t.low)
-    index = t.only_usable(t.clip(bucket_of(t.x) - first, 0, capacity - 1), capacity)
+    first = bucket_of(low)
+    index = bucket_of(t.x)
+    index -= first
+    if t.usable is not None:
+        # A compiler may work out the values twice, with other last digits than gave the range.
+        index = t.only_usable(t.clip(index, 0, capacity - 1), capacity)
     counts = t.ops.bincount(t.ops.cast(index, t.ops.integer), capacity + 1)
     return {"grid_exponent": Total(exponent), "grid_first": Total(first), "grid": Total(counts)}
 

@@ -6,6 +6,7 @@ from fitting import (
     Block,
     PlainDense,
     assert_describes,
+    assert_exact,
     assert_same_weights,
     fit,
     logged,
@@ -71,6 +72,20 @@ def test_every_statistic_on_hard_data_pooled_over_batches(way):
             model.predict(values, batch_size=20, verbose=0, callbacks=[monitor])
     for record, values in zip(memory.records, hard_tensors().values(), strict=True):
         assert_statistics(statistics_of(record, "same/output_0"), values)
+
+
+def test_a_large_tensor_in_the_step_with_and_without_a_nan(monkeypatch):
+    monkeypatch.setenv("KERAS_ACTIVATIONS_IN_GRAPH", "1")
+    model, memory = sequential((64,), layers.Identity(name="same")), ka.sinks.Memory()
+    monitor = ka.ActivationMonitor(stats="all", sinks=[memory])
+    finite = np.maximum(normal(4096, 64), 0)
+    broken = np.where(finite > 4, np.nan, finite)
+    with pytest.warns(ka.ActivationWarning, match="non-finite"):
+        for values in (finite, broken):
+            model.predict(values, batch_size=len(values), verbose=0, callbacks=[monitor])
+    for record, values in zip(memory.records, (finite, broken), strict=True):
+        assert_statistics(statistics_of(record, "same/output_0"), values)
+        assert_exact(record.histograms["same/output"], values)
 
 
 @pytest.mark.in_step

@@ -11,7 +11,7 @@ from keras import layers
 
 import keras_activations as ka
 
-STEPS, ROWS, UNITS = 12, 1024, 16
+STEPS, ROWS, UNITS = 6, 4096, 16
 TOKENS = np.random.default_rng(0).integers(1, 9, (STEPS * ROWS, 4))
 TOKENS[::3, 2:] = 0
 _BYTES_ACKED = struct.Struct("<120xQ")  # in Linux's `struct tcp_info`

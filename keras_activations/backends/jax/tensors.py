@@ -14,6 +14,7 @@ from jax.experimental.sparse import JAXSparse
 
 from keras_activations.backends import protocol
 from keras_activations.backends.jax.sharding import local_rows
+from keras_activations.backends.protocol.tensors import VALUES_FOR_A_BRANCH
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.reduce import Packing, reduce
 
@@ -33,6 +34,11 @@ class Tensors(protocol.Tensors):
 
     def call(self, function: Callable[[Any], Any], x: Any) -> Any:
         return function(x)
+
+    def knowing_if_finite(self, x: Any, function: Callable[[bool], Any]) -> Any:
+        if x.size < VALUES_FOR_A_BRANCH or not self.on_cpu():
+            return function(False)
+        return jax.lax.cond(jnp.isfinite(x.sum()), lambda: function(True), lambda: function(False))
 
     def reduce(self, x: Any, kept_rows: Any, needs: Needs) -> tuple[Any, Packing]:
         if needs.functions:  # a user's function may rely on running eagerly when the model does

@@ -10,6 +10,9 @@ from keras_activations.summaries.array_ops import ArrayOps
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.reduce import Packing, reduce
 
+# A compiled branch for finite values doubles the graph, which a smaller tensor does not repay.
+VALUES_FOR_A_BRANCH = 1 << 17
+
 
 class Tensors(ArrayOps, ABC):
     """A framework's tensors: `ArrayOps`, and the ways in and out."""
@@ -58,8 +61,14 @@ class Tensors(ArrayOps, ABC):
         """Inside a vectorized map: one call on the examples' arrays, joined on their first axis."""
         return function(*arrays)
 
+    def knowing_if_finite(self, x: Any, function: Callable[[bool], Any]) -> Any:
+        return function(False)
+
     def count_nonfinite(self, x: Any) -> Any:
-        return self.count(~self.xp.isfinite(x))
+        def count(is_finite: bool) -> Any:
+            return self.sum(self.full(1, 0)) if is_finite else self.count(~self.xp.isfinite(x))
+
+        return self.knowing_if_finite(x, count)
 
     def why_no_gradient(self, x: Any) -> str | None:
         """The reason to give if no gradient arrives at `x`, where it is not the obvious one."""

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_activations.backends import keras_private, protocol
+from keras_activations.backends.protocol.tensors import VALUES_FOR_A_BRANCH
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.reduce import Packing, reduce
 
@@ -30,6 +31,7 @@ class Tensors(protocol.Tensors):
         log2=_log2,
         maximum=tf.maximum,
         minimum=tf.minimum,
+        not_equal=tf.not_equal,
         sqrt=tf.sqrt,
         where=tf.where,
     )
@@ -102,12 +104,15 @@ class Tensors(protocol.Tensors):
         function, packing = _traced_reduction(self, specs, needs, (under_xla(), self.on_cpu()))
         return function(*arrays), packing
 
-    def count_nonfinite(self, x: Any) -> Any:
-        count = super().count_nonfinite
-        if under_xla() or not self.on_cpu():
-            return count(x)
-        # A finite sum, the usual case, settles it in one pass instead of four.
-        return tf.cond(tf.math.is_finite(tf.reduce_sum(x)), lambda: 0, lambda: count(x))
+    def full(self, length: Any, count: Any) -> Any:
+        return tf.fill([length], tf.cast(count, self.integer))
+
+    def knowing_if_finite(self, x: Any, function: Callable[[bool], Any]) -> Any:
+        size = x.shape.num_elements()
+        if under_xla() or not self.on_cpu() or (size is not None and size < VALUES_FOR_A_BRANCH):
+            return function(False)
+        is_finite = tf.math.is_finite(tf.reduce_sum(x))
+        return tf.cond(is_finite, lambda: function(True), lambda: function(False))
 
     def is_tensor(self, x: Any) -> bool:
         return tf.is_tensor(x) or isinstance(x, tf.distribute.DistributedValues)

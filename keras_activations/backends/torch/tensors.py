@@ -35,6 +35,9 @@ class Tensors(protocol.Tensors):
     def min(self, x: Any, axis: int | None = None) -> Any:
         return _extreme(torch.amin, x, axis, math.inf)
 
+    def floor_in_place(self, x: Any) -> Any:
+        return x.floor_()
+
     def bincount(self, indices: Any, length: int) -> Any:
         flat = indices.reshape(-1)
         if flat.is_cpu:
@@ -52,11 +55,11 @@ class Tensors(protocol.Tensors):
     def call(self, function: Callable[[Any], Any], x: Any) -> Any:
         return function(x)
 
-    def count_nonfinite(self, x: Any) -> Any:
-        # A finite sum, the usual case, settles it in one pass instead of four.
-        if x.is_cpu and math.isfinite(x.sum().item()):
-            return torch.zeros((), dtype=torch.int32)
-        return super().count_nonfinite(x)
+    def full(self, length: Any, count: Any) -> Any:
+        return torch.full((length,), count, dtype=torch.int32, device="cpu")
+
+    def knowing_if_finite(self, x: Any, function: Callable[[bool], Any]) -> Any:
+        return function(x.is_cpu and math.isfinite(x.sum().item()))
 
     def is_tensor(self, x: Any) -> bool:
         return isinstance(x, torch.Tensor)
