@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from keras_activations.backends.current import tensors
 from keras_activations.callbacks.base import Run
 from keras_activations.callbacks.batch_delivery import BatchDelivery, OnData
 from keras_activations.callbacks.watcher import Watcher
@@ -53,7 +54,12 @@ class DataCallback(BatchDelivery, Watcher):
         return frozenset([(BATCH, BATCH, want), *of_layers])
 
     def _before_step(self, run: Run, step: Step) -> None:
-        run.state = batch_fields(step.batch)  # now, before a layer can change it in place
+        if tensors.can_change_in_place:
+            run.state = batch_fields(step.batch)
+
+    def _while_step_runs(self, run: Run, step: Step) -> None:
+        if not tensors.can_change_in_place:
+            run.state = batch_fields(step.batch)
 
     def _receive(self, run: Run, step: Step, captured: Captured) -> None:
         fields, run.state = run.state, None

@@ -46,7 +46,7 @@ class _Writing:
 class SummaryLogger(Watcher):
     """Subclasses say in `_outputs` what to write."""
 
-    _gathers = True
+    _gathers = _can_wait = True
 
     def __init__(
         self,
@@ -119,9 +119,9 @@ class SummaryLogger(Watcher):
             writing.pooled_at = writing.pooled_at or step.wall_time
 
     def _end(self, run: Run) -> None:
-        super()._end(run)
         writing: _Writing = run.state
         try:
+            super()._end(run)
             # Once for the pass, because processes may have different numbers of batches.
             if run.phase != "train" and self._eval_batches != 0 and not run.is_off:
                 wall_time = writing.pooled_at or time.time()

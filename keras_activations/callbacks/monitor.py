@@ -78,9 +78,11 @@ class ActivationMonitor(SummaryLogger):
     @property
     def findings(self) -> list[Finding]:
         """What has gone wrong in training the latest model, in the order of discovery."""
+        self._await_jobs()
         return self._diagnoser.findings
 
     def _begin(self, run: Run) -> None:
+        self._await_jobs()
         if run.phase == "train":
             if run.clock.model_token is not self._diagnosed:
                 self._diagnoser, self._diagnosed = Diagnoser(), run.clock.model_token

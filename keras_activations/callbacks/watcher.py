@@ -1,11 +1,13 @@
 """The base of the callbacks that look inside the step."""
 
+import collections
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import keras
 
-from keras_activations import errors
+from keras_activations import backlog, errors
 from keras_activations.backends import current
 from keras_activations.callbacks.base import PhasedCallback, Run
 from keras_activations.capture import stand_in
@@ -22,11 +24,27 @@ class Watcher(PhasedCallback):
 
     # Whether it trades with its counterparts in other processes.
     _gathers = False
+    # Whether `_receive` neither touches the model nor runs the user's code.
+    _can_wait = False
 
     def __init__(self, selection: Selection, initial_step: int | None) -> None:
         super().__init__(initial_step)
         self._selection = selection
         self._told_of: set[object] = set()
+        self._jobs: collections.deque[backlog.Job] = collections.deque()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._await_jobs()
+        return {**super().__getstate__(), "_jobs": collections.deque()}
+
+    def _await_jobs(self) -> None:
+        for job in list(self._jobs):
+            job.wait()
+
+    def _finish_jobs(self, only_done: bool = False) -> None:
+        while self._jobs and (self._jobs[0].is_done or not only_done):
+            self._jobs[0].wait()
+            self._jobs.popleft().issue_warnings()
 
     def _is_due(self, moment: Moment) -> bool:
         raise NotImplementedError
@@ -35,6 +53,8 @@ class Watcher(PhasedCallback):
         raise NotImplementedError
 
     def _before_step(self, run: Run, step: Step) -> None: ...
+
+    def _while_step_runs(self, run: Run, step: Step) -> None: ...
 
     def _receive(self, run: Run, step: Step, captured: Captured) -> None:
         raise NotImplementedError
@@ -46,6 +66,7 @@ class Watcher(PhasedCallback):
 
     def _begin(self, run: Run) -> None:
         stand_in.clear_away(self._model, run.mode)
+        self._finish_jobs()
         if run.phase != "validation":
             self._told_of = set()
         run.subscription = _Subscription(self, run)
@@ -70,6 +91,7 @@ class Watcher(PhasedCallback):
     def _before_batch(self, run: Run, index: int) -> None:
         if run.is_off:
             return
+        self._finish_jobs(only_done=True)
         model, subscription = self._model, run.subscription
         size = model.steps_per_execution
         must_count = size > 1 and run.mode == "train"
@@ -79,9 +101,11 @@ class Watcher(PhasedCallback):
 
     def _end_epoch(self, run: Run) -> None:
         run.subscription.awaited = False  # the last batch to begin may find the data used up
+        self._finish_jobs()
 
     def _end(self, run: Run) -> None:
         stand_in.clear_away(self._model, run.mode)
+        self._finish_jobs()
 
 
 class _Subscription:
@@ -128,6 +152,17 @@ class _Subscription:
         self._watcher._before_step(self._run, step)
         assert self._request is not None
         return self._request
+
+    def meanwhile(self, step: Step) -> None:
+        self._watcher._await_jobs()  # in order, and never more than one step behind
+        self._watcher._while_step_runs(self._run, step)
+
+    @property
+    def can_wait(self) -> bool:
+        return self._watcher._can_wait and not self._may_grow
+
+    def expect(self, job: backlog.Job) -> None:
+        self._watcher._jobs.append(job)
 
     def after(self, step: Step) -> None:
         watcher, captured = self._watcher, step.captured

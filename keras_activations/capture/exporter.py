@@ -148,8 +148,8 @@ class Exporter:
         if any(view is None for view in views):
             self._port.send(piece, arrays, Cargo.TENSOR, self.repeats)
         else:  # now, while it is in the cache and before it is changed in place
-            summary = host.summarize(views[0], needs, rows.axis, *views[1:])  # type: ignore[arg-type]
-            self.manifest.ready[piece] = [summary]
+            job = host.Job(views[0], needs, rows.axis, *views[1:])  # type: ignore[arg-type]
+            self.manifest.ready[piece] = host.summarize_all([job], tensors.busy_cores())
         return piece
 
     def _send_words(self, piece: Reduced | Counted, words: Any, place: Place) -> None:

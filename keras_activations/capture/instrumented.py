@@ -1,14 +1,15 @@
 """The second step function, which runs the real step and shows what happened in it."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_activations import errors
 from keras_activations.backends import current
-from keras_activations.backends.protocol import Port, StepCall
+from keras_activations.backends.protocol import Port, Shipment, StepCall
 from keras_activations.capture import manifest
 from keras_activations.capture.journal import Journal
 from keras_activations.capture.plan import Plan
@@ -21,6 +22,11 @@ _CACHE_ATTRIBUTE = "_keras_activations_steps"
 _CACHE_SIZE = 16
 
 
+class Reading(NamedTuple):
+    read: Callable[[], Captured | str]  # what the step showed, or why it showed nothing
+    can_wait: bool = False
+
+
 class InstrumentedStep:
     def __init__(self, call: StepCall, requests: frozenset[Request], on_host: bool) -> None:
         self._plan = Plan(call.model, call.mode, combine(requests), on_host)
@@ -29,11 +35,11 @@ class InstrumentedStep:
         self._step = current.SecondStep(call, self._record, "output_grad" in self._plan.kinds)
         self._failure: str | None = None
 
-    def run(self, call: StepCall, plain: Callable[..., Any], batch: Any) -> Captured | str:
-        """Run the batch, one way or another. Returns what it showed, or why it showed nothing."""
+    def run(self, call: StepCall, plain: Callable[..., Any], batch: Any) -> Reading:
+        """Run the batch, one way or another. An asynchronous backend may still be at it."""
         if self._failure is not None:
             call.run_plain(plain, batch)
-            return self._failure
+            return Reading(functools.partial(str, self._failure))
         try:
             with patched(self._patches):
                 fetch = self._step.run(call, batch)
@@ -42,14 +48,17 @@ class InstrumentedStep:
                 raise
             failure = errors.describe(error)
         else:
-            try:
-                return self._failure or replace(manifest.read(fetch()), caveat=self._step.caveat)
-            except Exception as error:
-                return errors.describe(error)
+            return Reading(functools.partial(self._read, fetch), self._step.exports_can_wait())
         # If this raises too, the fault is the user's, and reads as it would without us.
         call.run_plain(plain, batch)
         self._failure = failure
-        return failure
+        return Reading(functools.partial(str, failure))
+
+    def _read(self, fetch: Callable[[], list[Shipment]]) -> Captured | str:
+        try:
+            return self._failure or replace(manifest.read(fetch()), caveat=self._step.caveat)
+        except Exception as error:
+            return errors.describe(error)
 
     def _record(self, port: Port, run_step: Callable[[], Any], data: Any) -> tuple[Any, Any]:
         recorder = Recorder(self._plan, port)

@@ -9,10 +9,11 @@ from typing import Any, Protocol
 
 import keras
 
+from keras_activations import backlog
 from keras_activations.backends import current
 from keras_activations.backends.protocol import StepCall
 from keras_activations.capture.clock import clock_of
-from keras_activations.capture.instrumented import instrumented_step
+from keras_activations.capture.instrumented import Reading, instrumented_step
 from keras_activations.capture.interval import Moment
 from keras_activations.capture.request import Captured, Request
 from keras_activations.sinks import writer
@@ -44,6 +45,16 @@ class Subscriber(Protocol):
     def is_due(self, moment: Moment) -> bool: ...
 
     def before(self, step: Step) -> Request: ...
+
+    def meanwhile(self, step: Step) -> None:
+        """The step has been started."""
+
+    @property
+    def can_wait(self) -> bool:
+        """Whether `after` may be called later, on another thread."""
+
+    def expect(self, job: backlog.Job) -> None:
+        """`after` will be called by this job."""
 
     def after(self, step: Step) -> None: ...
 
@@ -133,17 +144,34 @@ class StandIn:
             return whole[0]
         for index, batch in zip(indices, call.batches(), strict=False):
             step = Step(moments[index], call, batch)
+            reading = None
             if requests := frozenset(subscriber.before(step) for subscriber in due[index]):
                 instrumented = instrumented_step(call, plain, requests, due[index][0].on_host)
-                step.captured, step.wall_time = instrumented.run(call, plain, batch), time.time()
+                reading = instrumented.run(call, plain, batch)
             else:
                 call.run_plain(plain, batch)
             if self._mode == "train":
                 clock.reach(step.moment.step + 1)
-            _deliver(step, due[index])
+            if reading is not None:
+                _hand_over(step, reading, due[index])
             if getattr(self._model, _STOP_FLAGS[self._mode], False):
                 break
         return call.result()
+
+
+def _hand_over(step: Step, reading: Reading, subscribers: list[Subscriber]) -> None:
+    def read_and_deliver() -> None:
+        step.captured, step.wall_time = reading.read(), time.time()
+        _deliver(step, subscribers)
+
+    for subscriber in subscribers:
+        subscriber.meanwhile(step)
+    if reading.can_wait and all(subscriber.can_wait for subscriber in subscribers):
+        job = backlog.Job(read_and_deliver)
+        for subscriber in subscribers:
+            subscriber.expect(job)
+    else:
+        read_and_deliver()
 
 
 def _deliver(step: Step, subscribers: list[Subscriber]) -> None:

@@ -10,7 +10,7 @@ import time
 import weakref
 from collections.abc import Hashable, Iterable
 
-from keras_activations import errors
+from keras_activations import backlog, errors
 from keras_activations.records import Record
 from keras_activations.sinks.protocol import Sink
 
@@ -207,6 +207,7 @@ class Outlet:
 
 def catch_up() -> None:
     """Let this process's files hold every finished step, also after `fit` has raised."""
+    backlog.catch_up(PATIENCE_SECONDS)
     for writer in list(_writers.values()):
         if writer.lossless:
             writer.catch_up()

@@ -23,6 +23,7 @@ class Grid(NamedTuple):
     counts: np.ndarray
 
 
+# Numba compiles these two as well, so they keep to plain arithmetic.
 def bucket_of(value: float, exponent: int) -> int:
     # Scaling a tiny negative value can round it to zero, which lies in the next bucket.
     return math.floor(math.ldexp(value, -exponent)) or -(value < 0)
@@ -30,11 +31,12 @@ def bucket_of(value: float, exponent: int) -> int:
 
 def exponent_for(low: float, high: float, bins: int) -> int:
     """The finest width at which `bins` buckets (two at the least) span `low` to `high`."""
-    bins = max(bins, 2)
+    most = max(bins, 2)
     exponent = math.frexp(max(-low, high))[1] + FINEST_RELATIVE_EXPONENT
-    if (half_width := (high / 2 - low / 2) / bins) > 0:
+    half_width = (high / 2 - low / 2) / most
+    if half_width > 0:
         exponent = max(exponent, math.frexp(half_width)[1])
-    while bucket_of(high, exponent) - bucket_of(low, exponent) >= bins:
+    while bucket_of(high, exponent) - bucket_of(low, exponent) >= most:
         exponent += 1
     return exponent
 

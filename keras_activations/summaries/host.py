@@ -18,8 +18,8 @@ from keras_activations.summaries.summary import Summary, merge
 _NUMPY = ArrayOps()
 # Below this many values, waking another thread costs more than it saves.
 _VALUES_FOR_A_THREAD = 1 << 18
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-_THREADS = min(_CORES or 1, 4)
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_THREADS = min(_CORES, 4)
 _helpers = ThreadPoolExecutor(max(_THREADS - 1, 1), thread_name_prefix="keras-activations-kernel")
 
 
@@ -52,9 +52,9 @@ def summarize(
     return summarize_all([Job(values, needs, axis, mask)])[0]
 
 
-def summarize_all(jobs: Sequence[Job]) -> list[Summary]:
+def summarize_all(jobs: Sequence[Job], busy_cores: int = 0) -> list[Summary]:
     size = sum(job.values.size for job in jobs)
-    threads = min(_THREADS, size // _VALUES_FOR_A_THREAD)
+    threads = min(_THREADS, _CORES - busy_cores, size // _VALUES_FOR_A_THREAD)
     if threads < 2 or not has_kernel() or any(job.needs.functions for job in jobs):
         return [_summarize_rows(_rows(job), job.needs) for job in jobs]
     shares = _equal_shares(jobs, size, threads)

@@ -8,6 +8,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from reference import assert_statistics, hard_tensors
 
 from keras_activations.summaries import host
+from keras_activations.summaries.fast import summarize
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.statistics import STATISTICS, needs_of
 from keras_activations.summaries.summary import merge
@@ -27,11 +28,13 @@ tensors = st.one_of(
 )
 
 
-@pytest.fixture(params=["kernel", "general"], autouse=True)
+@pytest.fixture(params=["kernel", "kernel for other processors", "general"], autouse=True)
 def route(request, monkeypatch):
     assert host.has_kernel()
     if request.param == "general":
         monkeypatch.setattr(host, "_kernel", lambda: None)
+    elif request.param != "kernel":
+        monkeypatch.setattr(summarize, "BY_PLANES", not summarize.BY_PLANES)
 
 
 def found(summary):
@@ -72,6 +75,27 @@ def test_hard_tensors_whole_and_in_parts(name):
     for summary in (host.summarize(values, EVERYTHING), merge(parts, 64)):
         assert_statistics(found(summary), values)
         assert_exact(summary, values, 64)
+
+
+@pytest.mark.parametrize("name", hard_tensors())
+def test_hard_tensors_long_enough_for_the_vector_loops(name):
+    values = np.tile(hard_tensors()[name], (13, 1))
+    summary = host.summarize(values, EVERYTHING)
+    assert_statistics(found(summary), values)
+    assert_exact(summary, values, 64)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(0, 1e-20, 1e-19), (1e-35, 0, 1), (1, 100, 1e4), (1e4, 1, 0), (1, 1, np.inf)]
+)
+def test_a_range_that_changes_from_block_to_block(sizes):
+    rng = np.random.default_rng(0)
+    values = np.concatenate([size * rng.normal(1, size=(150, 500)) for size in sizes])
+    values = values.astype("float32")
+    summary = host.summarize(values, EVERYTHING)
+    assert_exact(summary, values, 64)
+    assert len(summary.histogram(64).counts) >= 32
+    assert_statistics(found(summary), values)
 
 
 @pytest.mark.parametrize("units", [1, 2, 15, 16, 17, 64, 700])

@@ -1,5 +1,7 @@
 """What watching costs, as counts. Times belong in `benchmarks/`."""
 
+import threading
+
 import keras
 import numpy as np
 import pytest
@@ -94,6 +96,27 @@ def test_the_state_is_not_copied_back_into_the_model_on_every_step(monkeypatch):
 
     monkeypatch.setattr(keras.Variable, "assign", lambda v, x: assigned.append(v) or assign(v, x))
     assert count([ka.ActivationMonitor(1), ka.DataCallback()], 20) == count([], 20) > 0
+
+
+@only_on("jax")
+def test_the_next_step_starts_before_a_logged_one_is_read(monkeypatch):
+    next_began, read, overlapped = threading.Event(), manifest.read, []
+    monkeypatch.setattr(
+        manifest, "read", lambda s: overlapped.append(next_began.wait(30)) or read(s)
+    )
+    signal = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda batch, logs: batch == 1 and next_began.set()
+    )
+    memory = ka.sinks.Memory()
+    fit(
+        mlp(),
+        normal(3, 4),
+        normal(3, 1),
+        signal,
+        ka.ActivationMonitor(1, sinks=[memory]),
+        batch_size=1,
+    )
+    assert overlapped == [True] * 3 and [record.step for record in memory.records] == [0, 1, 2]
 
 
 @only_on("torch")

@@ -26,9 +26,10 @@ class Channel(protocol.Channel):
         # For each of this process's parts of the batch: (sender, label, share, arrays).
         self._inboxes: dict[int, list[tuple[object, Any, Share, list[np.ndarray]]]] = {}
         self._room = 0
+        self.is_used = False
 
     def send(self, label: Any, arrays: Sequence[Any], cargo: Cargo, repeats: int | None) -> None:
-        sender = object()
+        sender, self.is_used = object(), True
 
         def receive(share: Share, arrays: Iterable[np.ndarray]) -> None:
             # Must never raise, which loses the weights, nor run JAX, which can hang.

@@ -17,6 +17,8 @@ from keras_activations.backends.protocol import Shipment
 
 # Listing a deep model's variables takes milliseconds, so it is done once for each step function.
 _state_variables: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+# Exports that wait take memory beside the next step's, and a step with more is long anyway.
+_MOST_WAITING_BYTES = 1 << 23
 
 
 class StepCall(protocol.StepCall):
@@ -149,16 +151,24 @@ class SecondStep(protocol.SecondStep):
         recorded = isinstance(returned, tuple) and isinstance(returned[0], _Trace)
         call.results.append(returned[1] if recorded else returned)
 
+        self._exports_bytes = sum(x.nbytes for x in jax.tree.leaves(returned)) if recorded else 0
+        uses_channel = self._channel.is_used
+
         def fetch() -> list[Shipment]:
             if not recorded:
                 raise NotImplementedError("Keras did not run the recorded step; is NNX enabled?")
             trace, _, exports = returned
             parcels = to_parcels(trace.labels, exports)
-            parcels += itertools.chain(*self._channel.drain())
-            self._channel.expect(0)
+            if uses_channel:
+                parcels += itertools.chain(*self._channel.drain())
+                self._channel.expect(0)
             return [Shipment(trace.manifest, parcels)]
 
         return fetch
+
+    def exports_can_wait(self) -> bool:
+        is_small = self._exports_bytes <= _MOST_WAITING_BYTES
+        return self.compiled and is_small and not self._channel.is_used
 
     def can_retry(self, call: StepCall, error: Exception) -> bool:
         return self.compiled and call.state_is_intact()

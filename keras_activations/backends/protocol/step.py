@@ -137,6 +137,10 @@ class SecondStep(ABC):
     def run(self, call: Any, batch: Any) -> Callable[[], list[Shipment]]:
         """Run one batch and leave its result in `call`. Returns the way to fetch the exports."""
 
+    def exports_can_wait(self) -> bool:
+        """Whether the latest run's may be fetched on another thread, while the next step runs."""
+        return False
+
     def can_retry(self, call: Any, error: Exception) -> bool:
         """Whether the failed step left no mark, so that Keras' function may take the batch."""
         return False

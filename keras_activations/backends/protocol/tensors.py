@@ -19,6 +19,7 @@ class Tensors(ArrayOps, ABC):
 
     # Whether `keras.layers.RNN` calls its cell once more before the loop, for the shapes.
     probes_rnn_cell = True
+    can_change_in_place = False
 
     @abstractmethod
     def is_tensor(self, x: Any) -> bool: ...
@@ -49,6 +50,10 @@ class Tensors(ArrayOps, ABC):
     @abstractmethod
     def on_cpu(self) -> bool:
         """Whether whole tensors can be read from the host for free."""
+
+    def busy_cores(self) -> int:
+        """How many other cores the framework keeps occupied between two eager operations."""
+        return 0
 
     def version(self, x: Any) -> int:
         """Changes when the tensor is changed in place."""

@@ -16,6 +16,7 @@ from keras_activations.backends.torch.processes import data_parallel_size
 
 class Tensors(protocol.Tensors):
     xp = torch
+    can_change_in_place = True
 
     def dtype(self, x: Any) -> str:
         return str(x.dtype).removeprefix("torch.")
@@ -75,6 +76,9 @@ class Tensors(protocol.Tensors):
     def frozen(self, x: Any) -> Any:
         values = self.values(x)
         return x.detach().to_dense() if values is None else values.clone()
+
+    def busy_cores(self) -> int:
+        return int(torch.get_num_threads()) - 1  # OpenMP's threads spin while they wait
 
     def version(self, x: Any) -> int:
         return 0 if x.is_inference() else int(x._version)

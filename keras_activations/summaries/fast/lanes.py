@@ -1,10 +1,12 @@
-"""Sixteen float32 values as one Numba value, for loops too short for the auto-vectorizer.
+"""Sixteen float32 values from each of four rows as one Numba value.
 
-LLVM maps them to whatever vector registers the processor has.
+Rows are too short for the auto-vectorizer, and one row alone waits for its own additions. LLVM maps
+these values to whatever vector registers the processor has. Arrays are given by address, unchecked:
+passing the array itself would count a reference, atomically, for every row.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -12,8 +14,11 @@ from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
 WIDTH = 16
-_FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
-_INDICES = ir.VectorType(ir.IntType(32), WIDTH)
+ROWS = 4
+_ROW = ir.VectorType(ir.FloatType(), WIDTH)
+_FLOATS = ir.VectorType(ir.FloatType(), ROWS * WIDTH)
+
+Combine = Callable[[Any, Any, Any], Any]  # (builder, a, b)
 
 
 class _LanesType(types.Type):
@@ -30,49 +35,80 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, numba_type, _FLOATS)
 
 
-def _spread(builder: Any, value: Any, vector_type: Any) -> Any:
-    empty = ir.Constant(vector_type, ir.Undefined)
-    first = builder.insert_element(empty, value, ir.Constant(ir.IntType(32), 0))
-    return builder.shuffle_vector(first, empty, ir.Constant(_INDICES, [0] * WIDTH))
+def _indices(values: Iterable[int]) -> Any:
+    listed = list(values)
+    return ir.Constant(ir.VectorType(ir.IntType(32), len(listed)), listed)
+
+
+def repeated(builder: Any, value: Any, length: int) -> Any:
+    empty = ir.Constant(ir.VectorType(value.type, length), ir.Undefined)
+    first = builder.insert_element(empty, value, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, empty, _indices([0] * length))
+
+
+def place(builder: Any, address: Any, at: Any, pointee: Any) -> Any:
+    """A pointer to a number or a vector that begins at index `at` of an array of such numbers."""
+    start = builder.inttoptr(address, getattr(pointee, "element", pointee).as_pointer())
+    return builder.bitcast(builder.gep(start, [at]), pointee.as_pointer())
+
+
+def _from_rows(builder: Any, args: Any, pointee: Any) -> Any:
+    address, at, stride = args
+    starts = [builder.add(at, builder.mul(stride, stride.type(row))) for row in range(ROWS)]
+    parts = [builder.load(place(builder, address, at, pointee), align=4) for at in starts]
+    parts = parts if pointee == _ROW else [repeated(builder, part, WIDTH) for part in parts]
+    while len(parts) > 1:
+        both = _indices(range(2 * parts[0].type.count))
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [builder.shuffle_vector(a, b, both) for a, b in pairs]
+    return parts[0]
+
+
+@intrinsic
+def load(_: Any, address: Any, at: Any, stride: Any) -> Any:
+    """`x[at : at + WIDTH]`, and the same for the next rows, which lie `stride` apart."""
+    signature = lanes(types.uintp, types.intp, types.intp)
+    return signature, lambda _c, builder, _s, args: _from_rows(builder, args, _ROW)
+
+
+@intrinsic
+def load_one(_: Any, address: Any, at: Any, stride: Any) -> Any:
+    """As `load`, with `x[at]` in all of a row's lanes."""
+    signature = lanes(types.uintp, types.intp, types.intp)
+    return signature, lambda _c, builder, _s, args: _from_rows(builder, args, ir.FloatType())
+
+
+@intrinsic
+def store(_: Any, address: Any, at: Any, values: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], place(builder, args[0], args[1], _FLOATS), align=4)
+
+    return types.none(types.uintp, types.intp, lanes), generate
+
+
+@intrinsic
+def spread(_: Any, value: Any) -> Any:
+    signature = lanes(types.float32)
+    return signature, lambda _c, builder, _s, args: repeated(builder, args[0], ROWS * WIDTH)
+
+
+@intrinsic
+def first(_: Any, count: Any, these: Any, others: Any) -> Any:
+    """In each row, the first `count` lanes of `these` and the remaining ones of `others`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        positions = _indices([*range(WIDTH)] * ROWS)
+        chosen = builder.icmp_signed("<", positions, repeated(builder, args[0], ROWS * WIDTH))
+        return builder.select(chosen, args[1], args[2])
+
+    return lanes(types.int32, lanes, lanes), generate
 
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
-@intrinsic
-def load(_: Any, address: Any, at: Any) -> Any:
-    """`x[at : at + WIDTH]` for the array at `address`, unchecked.
-
-    Passing the array itself would count a reference, atomically, for every row.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = builder.inttoptr(args[0], ir.FloatType().as_pointer())
-        place = builder.bitcast(builder.gep(data, [args[1]]), _FLOATS.as_pointer())
-        return builder.load(place, align=4)
-
-    return lanes(types.uintp, types.intp), generate
-
-
-@intrinsic
-def spread(_: Any, value: Any) -> Any:
-    return lanes(types.float32), lambda _c, builder, _s, args: _spread(builder, args[0], _FLOATS)
-
-
-@intrinsic
-def first(_: Any, count: Any, these: Any, others: Any) -> Any:
-    """The first `count` lanes of `these`, and the remaining ones of `others`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        positions = ir.Constant(_INDICES, list(range(WIDTH)))
-        chosen = builder.icmp_signed("<", positions, _spread(builder, args[0], _INDICES))
-        return builder.select(chosen, args[1], args[2])
-
-    return lanes(types.int32, lanes, lanes), generate
-
-
-def _pairwise(combine: Callable[[Any, Any, Any], Any]) -> Any:
+def _pairwise(combine: Combine) -> Any:
     @intrinsic
     def pairwise(_: Any, a: Any, b: Any) -> Any:
         return lanes(lanes, lanes), lambda _c, builder, _s, args: combine(builder, *args)
@@ -80,25 +116,28 @@ def _pairwise(combine: Callable[[Any, Any, Any], Any]) -> Any:
     return pairwise
 
 
-def _across(combine: Callable[[Any, Any, Any], Any]) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector, width = args[0], WIDTH
-        while width > 1:
-            width //= 2
-            half = ir.VectorType(ir.IntType(32), width)
-            low, high = (ir.Constant(half, list(range(at, at + width))) for at in (0, width))
-            halves = (builder.shuffle_vector(vector, vector, part) for part in (low, high))
-            vector = combine(builder, *halves)
-        return builder.extract_element(vector, ir.Constant(ir.IntType(32), 0))
+def _across(combine: Combine) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        stored, row, results = args
+        starts = [builder.mul(builder.add(row, row.type(n)), row.type(WIDTH)) for n in range(WIDTH)]
+        vectors = [builder.load(place(builder, stored, at, _ROW), align=4) for at in starts]
+        sides = [_indices(range(at, 2 * WIDTH, 2)) for at in (0, 1)]
+        while len(vectors) > 1:
+            vectors = [
+                combine(builder, *(builder.shuffle_vector(a, b, side) for side in sides))
+                for a, b in zip(vectors[::2], vectors[1::2], strict=True)
+            ]
+        builder.store(vectors[0], place(builder, results, row, _ROW), align=4)
 
     @intrinsic
-    def across(_: Any, vector: Any) -> Any:
-        return types.float32(lanes), generate
+    def across(_: Any, stored: Any, row: Any, results: Any) -> Any:
+        """Reduce the stored lanes of `WIDTH` rows, into `results[row : row + WIDTH]`."""
+        return types.none(types.uintp, types.intp, types.uintp), generate
 
     return across
 
 
-def _define(symbol: Any, instruction: Callable[[Any, Any, Any], Any]) -> None:
+def _define(symbol: Any, instruction: Combine) -> None:
     implementation = _pairwise(instruction)
 
     @overload(symbol)

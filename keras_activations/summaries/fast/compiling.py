@@ -1,0 +1,39 @@
+"""How the loops over finite float32 values are compiled: without the GIL, and cached on disk.
+
+Their indices are unsigned or run over slices from zero: a possibly negative one would stop Numba
+from vectorizing the loop.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numba import float32, int64, types
+
+Array = np.ndarray
+VALUES = types.Array(float32, 1, "C", readonly=True)
+CACHED_VALUES = 1 << 16  # twice as many fit the second-level cache
+
+# For a function that only kernels call.
+loop = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def kernel(*argument_types: Any) -> Callable[[Any], Any]:
+    options = {"nogil": True, "error_model": "numpy"}  # no fastmath: it would undo exact shifts
+
+    def compile_now(function: Any) -> Any:
+        try:
+            return numba.njit([argument_types], cache=True, **options)(function)
+        except (RuntimeError, OSError):  # nowhere to keep the cache
+            return numba.njit([argument_types], **options)(function)
+
+    return compile_now
+
+
+@numba.njit(inline="always")
+def aligned(length: int, dtype: Any) -> Array:
+    """Zeros that begin on a cache line: a vector that straddles two takes twice the time."""
+    room = np.zeros(length + 16, dtype)
+    start = (64 - int64(room.ctypes.data) % 64) % 64 // room.itemsize
+    return room[start : start + length]
