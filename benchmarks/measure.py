@@ -1,6 +1,7 @@
 """One measurement in this process, printed as JSON. `overhead.py` starts it."""
 
 import argparse
+import collections
 import json
 import math
 import os
@@ -23,7 +24,7 @@ DEFAULT_INTERVAL = 25
 SPARSE = "monitor, default interval"
 OURS: dict[str, Callable[[str], list[Any]]] = {
     "control": lambda _: [],
-    "not due": lambda at: [ka.ActivationMonitor(NEVER, log_dir=at, initial_step=1)],
+    "not due": lambda at: [ka.ActivationMonitor(NEVER, log_dir=at)],
     SPARSE: lambda at: [ka.ActivationMonitor(log_dir=at)],
     "histograms": lambda at: [ka.ActivationHistogramCallback(log_dir=at)],
     "monitor": lambda at: [ka.ActivationMonitor(1, log_dir=at)],
@@ -36,6 +37,10 @@ RECIPES = {
     "backend's recipe": recipes.OF_BACKEND[keras.backend.backend()],
     "second forward pass": recipes.second_forward_pass,
 }
+
+
+# These have no goal and are slow, so they get a third of the rounds.
+FOR_COMPARISON = {"NaNGuard", "histograms, in-graph", "monitor, in-graph", *RECIPES}
 
 
 class Stopwatch(keras.callbacks.Callback):
@@ -59,11 +64,11 @@ def step_times(work: Workload, names: list[str], rounds: int, folder: str) -> di
     model = work.model()
 
     def ours(name: str, steps: int | None = None) -> Callable[[], float]:
-        data = work.data(steps)
+        data, callbacks = work.data(steps), our_callbacks(name, folder)
 
         def run() -> float:
-            os.environ["KERAS_ACTIVATIONS_IN_GRAPH"] = str(int("in-graph" in name))
-            return seconds_per_step(work, model, data, OURS[name](tempfile.mkdtemp(dir=folder)))
+            choose_path(name)
+            return seconds_per_step(work, model, data, callbacks)
 
         return run
 
@@ -72,29 +77,48 @@ def step_times(work: Workload, names: list[str], rounds: int, folder: str) -> di
         callbacks = RECIPES[name](own, short[0][: work.batch_size], folder)
         return lambda: seconds_per_step(work, own, short, callbacks)
 
-    runs = {"plain": ours("control")}
-    runs |= {name: ours(name) if name in OURS else recipe(name) for name in names}
-    baselines = dict.fromkeys(names, "plain")
+    usual = {n: ours(n) if n in OURS else recipe(n) for n in names if n != SPARSE}
+    plain, ratios = between_plain_fits(ours("control"), usual, rounds)
     if SPARSE in names:  # a fit must be whole intervals long to hold its fair share of due steps
         steps = math.ceil(work.steps / DEFAULT_INTERVAL) * DEFAULT_INTERVAL
-        runs |= {SPARSE: ours(SPARSE, steps), "long plain": ours("control", steps)}
-        baselines[SPARSE] = "long plain"
-    for run in runs.values():
+        sparse = {SPARSE: ours(SPARSE, steps)}
+        ratios |= between_plain_fits(ours("control", steps), sparse, rounds)[1]
+    return {"plain step, ms": 1000 * plain, **{name: ratios[name] for name in names}}
+
+
+def between_plain_fits(
+    plain: Callable[[], float], runs: dict[str, Callable[[], float]], rounds: int
+) -> tuple[float, dict[str, float]]:
+    """The plain time, and each run's ratio to its two neighbours: the machine's speed drifts."""
+    for run in (plain, *runs.values()):
         run()  # compiles
-    timings = []
-    for _ in range(rounds):
-        timings.append({name: runs[name]() for name in random.sample(list(runs), len(runs))})
-    ratios = {n: statistics.median(t[n] / t[baselines[n]] for t in timings) for n in names}
-    return {"plain step, ms": 1000 * statistics.median(t["plain"] for t in timings), **ratios}
+    plains, ratios = [plain()], collections.defaultdict(list)
+    for number in range(rounds):
+        names = [name for name in runs if name not in FOR_COMPARISON or number % 3 == 0]
+        for name in random.sample(names, len(names)):
+            seconds = runs[name]()
+            plains.append(plain())
+            ratios[name].append(seconds / statistics.mean(plains[-2:]))
+    return statistics.median(plains), {name: statistics.median(ratios[name]) for name in runs}
+
+
+def our_callbacks(name: str, folder: str) -> list[Any]:
+    return OURS[name](tempfile.mkdtemp(dir=folder))
+
+
+def choose_path(name: str) -> None:
+    os.environ["KERAS_ACTIVATIONS_IN_GRAPH"] = str(int("in-graph" in name))
 
 
 def start_up(work: Workload, name: str, folder: str) -> dict[str, float]:
-    """Seconds for a fit of one step, and peak memory after a few more, of which some are due."""
+    """Seconds for a fit of one step, and peak memory after a few more."""
     model, data = work.model(), work.data(1)
+    choose_path(name)
     start = time.perf_counter()
-    seconds_per_step(work, model, data, OURS[name](folder))
+    callbacks = our_callbacks(name, folder)
+    seconds_per_step(work, model, data, callbacks)
     seconds = time.perf_counter() - start
-    seconds_per_step(work, model, work.data(), OURS[name](folder))
+    seconds_per_step(work, model, work.data(), callbacks)
     return {"seconds": seconds, "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
 
 

@@ -27,9 +27,9 @@ class Workload(NamedTuple):
         return rng.standard_normal((rows, *self.shape), "float32"), rng.integers(0, 10, rows)
 
 
-def mlp(depth: int = 2) -> keras.Model:
-    hidden = [layers.Dense(512, "relu") for _ in range(depth)]
-    return keras.Sequential([keras.Input((784,)), *hidden, layers.Dense(10)])
+def mlp(depth: int = 2, width: int = 512, inputs: int = 784) -> keras.Model:
+    hidden = [layers.Dense(width, "relu") for _ in range(depth)]
+    return keras.Sequential([keras.Input((inputs,)), *hidden, layers.Dense(10)])
 
 
 def cnn() -> keras.Model:
@@ -68,8 +68,8 @@ WORKLOADS = {
     "cnn": Workload(cnn, (28, 28, 1), 128),
     "transformer": Workload(transformer, (64, 128), 32),
     "resnet50": Workload(resnet50, (64, 64, 3), 16, steps=3),
-    # For the growth of our time with the number of layers and of values.
-    "base": Workload(lambda: mlp(4), (784,), 512, steps=4),
-    "10x-layers": Workload(lambda: mlp(40), (784,), 512, steps=4),
-    "10x-values": Workload(lambda: mlp(4), (784,), 5120, steps=4),
+    # For the growth of our time with layers and values. Narrow, so that it stands out of the noise.
+    "base": Workload(lambda: mlp(8, 32, 32), (32,), 2048, steps=40),
+    "10x-layers": Workload(lambda: mlp(80, 32, 32), (32,), 2048),
+    "10x-values": Workload(lambda: mlp(8, 32, 32), (32,), 20480),
 }

@@ -25,24 +25,28 @@ def measure(backend: str, *arguments: str) -> dict[str, float]:
 
 
 def start_up(backend: str) -> dict[str, float]:
-    plain, watched = (
+    measure(backend, "mlp", "--start-up", "--variants", "monitor")  # fills the kernel's cache
+    plain, fast, in_graph = (
         measure(backend, "resnet50", "--start-up", "--variants", variant)
-        for variant in ("control", "monitor")
+        for variant in ("control", "monitor", "monitor, in-graph")
     )
     return {
         "plain first step, s": plain["seconds"],
-        "first logged step": watched["seconds"] / plain["seconds"],
+        "first logged step": fast["seconds"] / plain["seconds"],
+        "first logged step, in-graph": in_graph["seconds"] / plain["seconds"],
         "plain peak memory, GiB": plain["memory"] / 2**20,
-        "peak memory": watched["memory"] / plain["memory"],
+        "peak memory": fast["memory"] / plain["memory"],
+        "peak memory, in-graph": in_graph["memory"] / plain["memory"],
     }
 
 
 def scaling(backend: str, rounds: str) -> dict[str, float]:
-    added = {}
-    for workload in ("base", "10x-layers", "10x-values"):
+    def added_ms(workload: str) -> float:
         found = measure(backend, workload, "--rounds", rounds, "--variants", "monitor")
-        added[f"added ms, {workload}"] = (found["monitor"] - 1) * found["plain step, ms"]
-    return added
+        return (found["monitor"] - 1) * found["plain step, ms"]
+
+    base = added_ms("base")
+    return {"added ms": base, **{w: added_ms(w) / base for w in ("10x-layers", "10x-values")}}
 
 
 def run_part(part: str, backend: str, rounds: int, variants: list[str]) -> dict[str, float]:
@@ -51,7 +55,7 @@ def run_part(part: str, backend: str, rounds: int, variants: list[str]) -> dict[
     if part == "scaling":
         return scaling(backend, str(rounds))
     if part == "resnet50":
-        rounds, variants = min(rounds, 5), variants or DEEP_VARIANTS
+        rounds, variants = min(rounds, 7), variants or DEEP_VARIANTS
     chosen = ["--variants", *variants] if variants else []
     return measure(backend, part, "--rounds", str(rounds), *chosen)
 
@@ -68,11 +72,14 @@ def main() -> None:
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--variants", nargs="+", default=[], help="rows of the step-time tables")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     for part in options.parts:
-        columns = (run_part(part, b, options.rounds, options.variants) for b in options.backends)
-        show(part, dict(zip(options.backends, columns, strict=True)))
+        table = {}
+        for backend in options.backends:
+            print(f"measuring {part} on {backend}", file=sys.stderr)
+            table[backend] = run_part(part, backend, options.rounds, options.variants)
+        show(part, table)
 
 
 if __name__ == "__main__":

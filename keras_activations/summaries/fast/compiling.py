@@ -4,16 +4,23 @@ Their indices are unsigned or run over slices from zero: a possibly negative one
 from vectorizing the loop.
 """
 
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 from numba import float32, int64, types
 
+from keras_activations.summaries import grid
+
 Array = np.ndarray
 VALUES = types.Array(float32, 1, "C", readonly=True)
 CACHED_VALUES = 1 << 16  # twice as many fit the second-level cache
+
+_FILES = [*sorted(Path(__file__).parent.glob("*.py")), Path(grid.__file__)]
+_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in _FILES))
 
 # For a function that only kernels call.
 loop = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -23,6 +30,8 @@ def kernel(*argument_types: Any) -> Callable[[Any], Any]:
     options = {"nogil": True, "error_model": "numpy"}  # no fastmath: it would undo exact shifts
 
     def compile_now(function: Any) -> Any:
+        # Numba sees a change in the function's own file only, not in those that it calls.
+        function.__qualname__ += f"_{_SOURCES}"
         try:
             return numba.njit([argument_types], cache=True, **options)(function)
         except (RuntimeError, OSError):  # nowhere to keep the cache
