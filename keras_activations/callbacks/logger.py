@@ -46,7 +46,7 @@ class _Writing:
 class SummaryLogger(Watcher):
     """Subclasses say in `_outputs` what to write."""
 
-    _gathers = _can_wait = True
+    _gathers = True
 
     def __init__(
         self,
@@ -104,6 +104,10 @@ class SummaryLogger(Watcher):
             (path, kind, Want(output.needs, explicit=explicit))
             for (path, kind), output in outputs.items()
         )
+
+    def _can_wait(self, run: Run) -> bool:
+        processes: Processes = run.state.processes
+        return processes.count == 1 or processes.share_tensors  # then there is nothing to gather
 
     def _receive(self, run: Run, step: Step, captured: Captured) -> None:
         writing: _Writing = run.state

@@ -24,8 +24,6 @@ class Watcher(PhasedCallback):
 
     # Whether it trades with its counterparts in other processes.
     _gathers = False
-    # Whether `_receive` neither touches the model nor runs the user's code.
-    _can_wait = False
 
     def __init__(self, selection: Selection, initial_step: int | None) -> None:
         super().__init__(initial_step)
@@ -58,6 +56,10 @@ class Watcher(PhasedCallback):
 
     def _receive(self, run: Run, step: Step, captured: Captured) -> None:
         raise NotImplementedError
+
+    def _can_wait(self, run: Run) -> bool:
+        """Whether `_receive` leaves the model, the user's code and other processes alone."""
+        return False
 
     def _warn_once(self, topic: object, message: str) -> None:
         if topic not in self._told_of:
@@ -159,7 +161,7 @@ class _Subscription:
 
     @property
     def can_wait(self) -> bool:
-        return self._watcher._can_wait and not self._may_grow
+        return self._watcher._can_wait(self._run) and not self._may_grow
 
     def expect(self, job: backlog.Job) -> None:
         self._watcher._jobs.append(job)

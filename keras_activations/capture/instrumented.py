@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from keras_activations import errors
 from keras_activations.backends import current
-from keras_activations.backends.protocol import Port, Shipment, StepCall
+from keras_activations.backends.protocol import Fetch, Port, StepCall
 from keras_activations.capture import manifest
 from keras_activations.capture.journal import Journal
 from keras_activations.capture.plan import Plan
@@ -20,6 +20,8 @@ from keras_activations.patching import patched
 
 _CACHE_ATTRIBUTE = "_keras_activations_steps"
 _CACHE_SIZE = 16
+# Exports that wait take memory beside the next step's.
+_MOST_WAITING_BYTES = 32 << 20
 
 
 class Reading(NamedTuple):
@@ -48,13 +50,21 @@ class InstrumentedStep:
                 raise
             failure = errors.describe(error)
         else:
-            return Reading(functools.partial(self._read, fetch), self._step.exports_can_wait())
+            return self._reading(fetch)
         # If this raises too, the fault is the user's, and reads as it would without us.
         call.run_plain(plain, batch)
         self._failure = failure
         return Reading(functools.partial(str, failure))
 
-    def _read(self, fetch: Callable[[], list[Shipment]]) -> Captured | str:
+    def _reading(self, fetch: Fetch) -> Reading:
+        try:
+            size = self._step.set_aside(fetch)
+        except Exception as error:
+            return Reading(functools.partial(str, errors.describe(error)))
+        can_wait = size is not None and size <= _MOST_WAITING_BYTES
+        return Reading(functools.partial(self._read, fetch), can_wait)
+
+    def _read(self, fetch: Fetch) -> Captured | str:
         try:
             return self._failure or replace(manifest.read(fetch()), caveat=self._step.caveat)
         except Exception as error:

@@ -98,7 +98,7 @@ def test_the_state_is_not_copied_back_into_the_model_on_every_step(monkeypatch):
     assert count([ka.ActivationMonitor(1), ka.DataCallback()], 20) == count([], 20) > 0
 
 
-@only_on("jax")
+@only_on("jax", "tensorflow")
 def test_the_next_step_starts_before_a_logged_one_is_read(monkeypatch):
     next_began, read, overlapped = threading.Event(), manifest.read, []
     monkeypatch.setattr(

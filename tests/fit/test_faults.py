@@ -99,16 +99,30 @@ def test_a_fit_on_bad_data_raises_keras_own_error_and_the_next_one_logs(way):
     assert [record.step for record in logged(model, X, Y)] == [counted]
 
 
-def test_ctrl_c_while_we_read_a_step_loses_no_weights(way, monkeypatch):
-    def interrupt(shipments):
-        raise KeyboardInterrupt
+def _interrupt(*args):
+    raise KeyboardInterrupt
 
-    monkeypatch.setattr(manifest, "read", interrupt)
+
+def test_ctrl_c_while_we_read_a_step_loses_no_weights(way, monkeypatch):
+    monkeypatch.setattr(manifest, "read", _interrupt)
     model, twin = twin_models(way)
     with pytest.raises(KeyboardInterrupt):
-        logged(model, X, Y, fit_options={"batch_size": 5})
+        fit(model, X, Y, ka.DataCallback(on_data=id), batch_size=5)
     fit(twin, X[:5], Y[:5])
     assert_same_weights(model, twin)
+
+
+@only_on("jax", "tensorflow")
+def test_ctrl_c_while_we_wait_for_the_reader_loses_no_weights_and_no_step(monkeypatch):
+    release, read = threading.Event(), manifest.read
+    monkeypatch.setattr(manifest, "read", lambda shipments: release.wait(30) and read(shipments))
+    monkeypatch.setattr(backlog.Job, "wait", lambda job: _interrupt(release.set()))
+    model, twin = twin_models({})
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, X, Y, ka.ActivationHistogramCallback(), batch_size=2)
+    fit(twin, X[:4], Y[:4], batch_size=2)
+    assert_same_weights(model, twin)
+    assert list(ka.load("logs").histograms["train"]["head/output"]) == [0]
 
 
 @pytest.mark.parametrize(("owner", "name"), [(exporter.Exporter, "measure"), (manifest, "read")])

@@ -13,12 +13,10 @@ import keras
 
 from keras_activations.backends import keras_private, protocol
 from keras_activations.backends.jax.export import Channel, Port, to_parcels
-from keras_activations.backends.protocol import Shipment
+from keras_activations.backends.protocol import Fetch, Shipment
 
 # Listing a deep model's variables takes milliseconds, so it is done once for each step function.
 _state_variables: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
-# Exports that wait take memory beside the next step's, and a step with more is long anyway.
-_MOST_WAITING_BYTES = 1 << 23
 
 
 class StepCall(protocol.StepCall):
@@ -143,7 +141,7 @@ class SecondStep(protocol.SecondStep):
 
         return step
 
-    def run(self, call: StepCall, batch: Any) -> Callable[[], list[Shipment]]:
+    def run(self, call: StepCall, batch: Any) -> Fetch:
         self._channel.expect(protocol.ANY_NUMBER)
         with self.step_in_place():
             returned, call.state = self.function(call.state, iter([batch]))
@@ -166,9 +164,8 @@ class SecondStep(protocol.SecondStep):
 
         return fetch
 
-    def exports_can_wait(self) -> bool:
-        is_small = self._exports_bytes <= _MOST_WAITING_BYTES
-        return self.compiled and is_small and not self._channel.is_used
+    def set_aside(self, fetch: Fetch) -> int | None:
+        return self._exports_bytes if self.compiled and not self._channel.is_used else None
 
     def can_retry(self, call: StepCall, error: Exception) -> bool:
         return self.compiled and call.state_is_intact()

@@ -11,6 +11,7 @@ from keras_activations.backends.protocol.export import (
 )
 from keras_activations.backends.protocol.processes import Board, Processes
 from keras_activations.backends.protocol.step import (
+    Fetch,
     SecondStep,
     Shipment,
     StepCall,
@@ -24,6 +25,7 @@ __all__ = [
     "Board",
     "Cargo",
     "Channel",
+    "Fetch",
     "Parcel",
     "Place",
     "Port",

@@ -107,6 +107,7 @@ class Shipment(NamedTuple):
     parcels: list[Parcel]
 
 
+Fetch = Callable[[], list[Shipment]]
 # (port, the step with its arguments bound, its data) -> (the step's result, the manifest)
 Recording = Callable[[Port, Callable[[], Any], Any], tuple[Any, Any]]
 
@@ -134,12 +135,15 @@ class SecondStep(ABC):
         """What stands in for the model's `train_step`, `test_step` or `predict_step`."""
 
     @abstractmethod
-    def run(self, call: Any, batch: Any) -> Callable[[], list[Shipment]]:
+    def run(self, call: Any, batch: Any) -> Fetch:
         """Run one batch and leave its result in `call`. Returns the way to fetch the exports."""
 
-    def exports_can_wait(self) -> bool:
-        """Whether the latest run's may be fetched on another thread, while the next step runs."""
-        return False
+    def set_aside(self, fetch: Fetch) -> int | None:
+        """Make `fetch` of the latest run safe to call on another thread, during the next step.
+
+        Returns the bytes that it holds until then, or None where this cannot be done.
+        """
+        return None
 
     def can_retry(self, call: Any, error: Exception) -> bool:
         """Whether the failed step left no mark, so that Keras' function may take the batch."""

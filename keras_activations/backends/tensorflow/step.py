@@ -1,5 +1,6 @@
 """TensorFlow's step functions."""
 
+import functools
 import inspect
 import itertools
 import types
@@ -11,7 +12,7 @@ import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 
 from keras_activations.backends import keras_private, protocol
-from keras_activations.backends.protocol import Shipment
+from keras_activations.backends.protocol import Fetch, Shipment
 from keras_activations.backends.tensorflow import variables
 from keras_activations.backends.tensorflow.export import Port
 from keras_activations.backends.tensorflow.tensors import replica_index
@@ -99,12 +100,13 @@ class SecondStep(protocol.SecondStep):
 
         return step
 
-    def run(self, call: StepCall, batch: Any) -> Callable[[], list[Shipment]]:
+    def run(self, call: StepCall, batch: Any) -> Fetch:
         with self.step_in_place():
             result = call.call_with(self.function, batch)
         result, exports = result if self._returns_exports else (result, [])
         call.results.append(result)
 
+        @functools.cache
         def fetch() -> list[Shipment]:
             ran, self._eager_runs = self._eager_runs, {}
             for replica, number in self._trace_that_ran.items():
@@ -113,6 +115,10 @@ class SecondStep(protocol.SecondStep):
             return [Shipment(manifest, port.parcels(exports)) for port, manifest in in_order]
 
         return fetch
+
+    def set_aside(self, fetch: Fetch) -> int | None:
+        parcels = [parcel for shipment in fetch() for parcel in shipment.parcels]  # now
+        return sum(x.nbytes for _, arrays in parcels for x in arrays or ())
 
     def can_retry(self, call: StepCall, error: Exception) -> bool:
         # An XLA step changes its variables all at once, at its end; tracing changes none.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from keras_activations.backends import protocol
-from keras_activations.backends.protocol import Shipment
+from keras_activations.backends.protocol import Fetch, Shipment
 from keras_activations.backends.torch.export import Port
 
 
@@ -40,7 +40,7 @@ class SecondStep(protocol.SecondStep):
         # `torch.compile` caches by code object, and allows each only a few variants.
         return types.FunctionType(step.__code__.replace(), globals(), closure=step.__closure__)
 
-    def run(self, call: StepCall, batch: Any) -> Callable[[], list[Shipment]]:
+    def run(self, call: StepCall, batch: Any) -> Fetch:
         # A compiled graph has no gradients between its layers to hook into.
         uncompile = self.compiled and self.taps_gradients
         port = Port(self.compiled and not uncompile)
