@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 import tracemalloc
 
@@ -28,6 +29,7 @@ from keras import layers
 from keras.callbacks import LambdaCallback
 
 import keras_activations as ka
+from keras_activations import backlog
 from keras_activations.capture import exporter, manifest
 from keras_activations.sinks import writer
 
@@ -113,7 +115,7 @@ def test_ctrl_c_while_we_read_a_step_loses_no_weights(way, monkeypatch):
 
 
 @only_on("jax", "tensorflow")
-def test_ctrl_c_while_we_wait_for_the_reader_loses_no_weights_and_no_step(monkeypatch):
+def test_ctrl_c_while_we_wait_for_the_reader_loses_no_weights(monkeypatch):
     release, read = threading.Event(), manifest.read
     monkeypatch.setattr(manifest, "read", lambda shipments: release.wait(30) and read(shipments))
     monkeypatch.setattr(backlog.Job, "wait", lambda job: _interrupt(release.set()))
