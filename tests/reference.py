@@ -60,6 +60,7 @@ def hard_tensors():
         "widest": np.clip(1e38 * normal, -3.4e38, 3.4e38),
         "tiny beside huge": np.where(normal > 1, 1e37, -1e-30),
         "rows of many scales": normal * 10.0 ** rng.integers(-12, 7, (37, 1)),
+        "rows far apart": normal * 10.0 ** rng.choice([-25, 10], (37, 1)),
         "on the edges": rng.integers(-8, 57, normal.shape) / 8,
         "non-finite": broken,
         "constant rows": some_constant,

@@ -46,8 +46,6 @@ class _Writing:
 class SummaryLogger(Watcher):
     """Subclasses say in `_outputs` what to write."""
 
-    _gathers = True
-
     def __init__(
         self,
         selection: Selection,
@@ -105,6 +103,9 @@ class SummaryLogger(Watcher):
             for (path, kind), output in outputs.items()
         )
 
+    def _gathers(self, run: Run) -> bool:
+        return run.phase == "train" or self._eval_batches != 0
+
     def _can_wait(self, run: Run) -> bool:
         processes: Processes = run.state.processes
         return processes.count == 1 or processes.share_tensors  # then there is nothing to gather
@@ -127,7 +128,7 @@ class SummaryLogger(Watcher):
         try:
             super()._end(run)
             # Once for the pass, because processes may have different numbers of batches.
-            if run.phase != "train" and self._eval_batches != 0 and not run.is_off:
+            if run.phase != "train" and self._gathers(run) and not run.is_off:
                 wall_time = writing.pooled_at or time.time()
                 self._write(run, run.clock.completed, wall_time, writing.pooled)
         finally:

@@ -53,8 +53,6 @@ class NaNGuard(Watcher):
         batch_path: Once the guard has fired, the `.npz` file that holds the batch.
     """
 
-    _gathers = True
-
     def __init__(
         self,
         layers: Selectors = None,
@@ -84,6 +82,9 @@ class NaNGuard(Watcher):
     def _is_due(self, moment: Moment) -> bool:
         return moment.phase != "validation"
 
+    def _gathers(self, run: Run) -> bool:
+        return run.phase == "train"  # elsewhere, processes may have different numbers of batches
+
     def _request(self, run: Run, chosen: Sequence[Node], tree: Sequence[Node]) -> Request:
         want = Want(nonfinite_count=True, explicit=self._selection.is_explicit)
         checks = [(INPUT, "data"), (LOSS, "loss"), *((node.path, "output") for node in chosen)]
@@ -102,8 +103,7 @@ class NaNGuard(Watcher):
         counts = captured.nonfinite_counts
         ours = {series: n for series, n in counts.items() if series.layer in run.subscription.paths}
         first = _first_fault(ours)
-        # Outside training, processes may have different numbers of batches.
-        everyone = guarding.processes.gather(first) if run.phase == "train" else [first]
+        everyone = guarding.processes.gather(first) if self._gathers(run) else [first]
         if not (faults := [fault for fault in everyone if fault is not None]):
             return
         if snapshot is not None:

@@ -22,9 +22,6 @@ from keras_activations.capture.stand_in import Step
 class Watcher(PhasedCallback):
     """Subclasses say which steps are due and what they want, and receive what was captured."""
 
-    # Whether it trades with its counterparts in other processes.
-    _gathers = False
-
     def __init__(self, selection: Selection, initial_step: int | None) -> None:
         super().__init__(initial_step)
         self._selection = selection
@@ -57,6 +54,10 @@ class Watcher(PhasedCallback):
     def _receive(self, run: Run, step: Step, captured: Captured) -> None:
         raise NotImplementedError
 
+    def _gathers(self, run: Run) -> bool:
+        """Whether it trades with its counterparts in other processes."""
+        return False
+
     def _can_wait(self, run: Run) -> bool:
         """Whether `_receive` leaves the model, the user's code and other processes alone."""
         return False
@@ -80,13 +81,13 @@ class Watcher(PhasedCallback):
     def _is_missing_somewhere(self, run: Run) -> bool:
         """Going on regardless would leave the processes waiting for each other for ever."""
         processes = current.Processes(self._model)
-        if not (self._gathers or processes.share_tensors):
+        if not (self._gathers(run) or processes.share_tensors):
             return False
         if absent := processes.absent_from(f"{type(self).__name__}/{run.phase}"):
             self._warn_once(
                 "absent",
-                f"processes {absent} did not start this callback in time, so it is off for this "
-                "call. Pass the same callbacks in every process; only the first one writes.",
+                f"processes {absent} did not start this callback in time, so it stays off in phase "
+                f"{run.phase!r}. Pass the same callbacks in every process; only one writes.",
             )
         return bool(absent)
 

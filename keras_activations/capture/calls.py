@@ -23,6 +23,7 @@ class Call:
     in_loop: bool = False
     replay: bool = False
     discarded: bool = False
+    per_example: bool = False
     # For tensors that carry no mask of their own.
     mask: Any = None
     # Its inputs and outputs are taken whole from the `TimeDistributed` around it.
@@ -47,6 +48,7 @@ class CallStack:
 
     def push(self, node: Node, arguments: dict[str, Any], place: Place, at: Surroundings) -> Call:
         call = Call(node, arguments, place, replay=at.replay, discarded=at.discarded)
+        call.per_example = at.per_example
         parent = self.calls[-1] if self.calls else None
         self.calls.append(call)
         call.incoming_mask = masks.incoming_mask(arguments)

@@ -31,6 +31,7 @@ class Rows(NamedTuple):
 
     axis: int = -1
     mask: Any = None
+    per_example: bool = False  # it lacks the batch's axis
 
 
 class Exporter:
@@ -107,7 +108,7 @@ class Exporter:
         mask = tensors.values(mask) if tensors.is_tensor(mask) else None
         if mask is None or not masks.fits(mask.shape, values.shape, rows.axis):
             return rows._replace(mask=None)
-        return Rows(rows.axis, tensors.cast(mask, "bool"))
+        return rows._replace(mask=tensors.cast(mask, "bool"))
 
     def _count(self, values: Any, place: Place) -> Counted:
         def count(x: Any) -> Any:
@@ -130,7 +131,7 @@ class Exporter:
             return words
 
         mask = rows.mask
-        if place is Place.VECTORIZED:  # one example, which lacks the batch's axis
+        if rows.per_example:
             values, mask = values[None], None if mask is None else mask[None]
         arrays = [x for x in reduce.as_rows(tensors, values, rows.axis, mask) if x is not None]
         is_top = place is Place.TOP

@@ -122,7 +122,7 @@ class Recorder:
         mask = next((mask for mask in candidates if mask is not None), None)
         if kind != "input" and masks.runs_backwards(layer) and len(getattr(mask, "shape", ())) == 2:
             mask = keras.ops.flip(mask, 1)
-        return Rows(masks.feature_axis(layer, _rank(x)), mask)
+        return Rows(masks.feature_axis(layer, _rank(x)), mask, call.per_example)
 
     def _record(
         self, call: Call, kind: str, value: Any, layer: keras.Layer, found: dict[int, Any]
@@ -180,7 +180,7 @@ class Recorder:
         self, series: Series, want: Want, rows: Rows | None, in_loop: bool, x: Any, mask: Any
     ) -> None:
         series = series if in_loop else self._gradients.numbered(series)
-        self._measure(series, self._gradients.of_output(x), want, rows and Rows(rows.axis, mask))
+        self._measure(series, self._gradients.of_output(x), want, rows and rows._replace(mask=mask))
 
     @_contained
     def loss_scale(self, scale: Any) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_activations import errors
+from keras_activations import backlog, errors
 from keras_activations.summaries import reduce
 from keras_activations.summaries.array_ops import ArrayOps
 from keras_activations.summaries.needs import Needs
@@ -62,7 +62,7 @@ def summarize_all(jobs: Sequence[Job], busy_cores: int = 0) -> list[Summary]:
     def work(share: list[tuple[int, np.ndarray]]) -> list[tuple[int, Summary]]:
         return [(at, _summarize_rows(rows, jobs[at].needs)) for at, rows in share]
 
-    others = [_helpers.submit(work, share) for share in shares[1:]]
+    others = [backlog.submit(_helpers, functools.partial(work, share)) for share in shares[1:]]
     parts: list[list[Summary]] = [[] for _ in jobs]
     for done in [work(shares[0]), *(other.result() for other in others)]:
         for at, summary in done:

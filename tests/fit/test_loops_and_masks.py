@@ -16,8 +16,10 @@ from fitting import (
     only_on,
     sequential,
     sizes,
+    statistics_of,
 )
 from keras import layers, ops
+from reference import assert_statistics
 
 import keras_activations as ka
 
@@ -125,6 +127,21 @@ def test_vectorized_map_is_whole_or_named(way):
     else:
         with pytest.warns(ka.ActivationWarning, match="'loop/dense'.*vectorized"):
             assert sizes(logged(model, X, Y)[0]) == {"loop/output": 30}
+
+
+@only_on("jax")
+def test_an_example_is_one_row_also_in_a_branch_inside_a_vectorized_map():
+    class EachExample(Block):
+        def call(self, x):
+            def one(row):
+                return ops.cond(True, lambda: self.inner(row), lambda: row)
+
+            return ops.vectorized_map(one, x)
+
+    x = normal(6, 4)
+    model = sequential((4,), EachExample(layers.Identity(name="same")), layers.Dense(1))
+    [record] = logged(model, x, x[:, :1], ka.ActivationMonitor, layers="block/same", stats="all")
+    assert_statistics(statistics_of(record, "block/same/output_0"), x)
 
 
 @only_on("tensorflow")

@@ -128,6 +128,19 @@ def test_own_function_is_averaged_over_unmasked_rows(way):
 
 
 @pytest.mark.in_step
+@only_on("jax")
+def test_an_eager_step_may_log_plain_numbers_and_use_eager_functions_on_large_tensors():
+    class Reporting(keras.Sequential):
+        def train_step(self, state, data):
+            logs, state = super().train_step(state, data)
+            return {**logs, "rate": 0.5}, state
+
+    model, x = Reporting([keras.Input((4096,)), layers.Dense(1, name="d")]), normal(32, 4096)
+    model.compile("sgd", "mse", run_eagerly=True)
+    [record] = monitored(model, x, x[:, :1], stats={"median": lambda r: np.median(np.array(r), 1)})
+    assert record.scalars["activations/median/d/input_0"] == pytest.approx(np.median(x, 1).mean())
+
+
 def test_two_monitors_keep_their_functions_apart_under_one_name():
     memories = ka.sinks.Memory(), ka.sinks.Memory()
     functions = (lambda rows: ops.max(rows, -1)), (lambda rows: ops.min(rows, -1))

@@ -14,7 +14,7 @@ from keras_activations.backends.jax import sharding
 from keras_activations.backends.jax.callback_pieces import cut, join
 from keras_activations.backends.jax.sharding import Share
 from keras_activations.backends.jax.tensors import with_batch_axis
-from keras_activations.backends.protocol import Cargo, Parcel, Place
+from keras_activations.backends.protocol import Cargo, Parcel, Place, Surroundings
 
 # These hand each operation straight to their parent, so a value cut off from its gradient
 # belongs to the parent.
@@ -27,9 +27,11 @@ class Channel(protocol.Channel):
         self._inboxes: dict[int, list[tuple[object, Any, Share, list[np.ndarray]]]] = {}
         self._room = 0
         self.is_used = False
+        # The batch size of the step being traced, as a shape. None: take it from what is sent.
+        self.rows: tuple[int, ...] | None = None
 
     def send(self, label: Any, arrays: Sequence[Any], cargo: Cargo, repeats: int | None) -> None:
-        sender, self.is_used = object(), True
+        sender, self.is_used, rows = object(), True, self.rows
 
         def receive(share: Share, arrays: Iterable[np.ndarray]) -> None:
             # Must never raise, which loses the weights, nor run JAX, which can hang.
@@ -43,7 +45,7 @@ class Channel(protocol.Channel):
         @jax.custom_batching.custom_vmap
         def emit(*values: Any) -> tuple[()]:
             if sharding.spans_processes():
-                sharding.call_on_each(receive, values, by_row=cargo is Cargo.OWN_ROWS)
+                sharding.call_on_each(receive, values, _by_row(values, cargo, rows))
             else:
                 on_host = functools.partial(receive_whole, [x.shape for x in values])
                 jax.debug.callback(on_host, list(map(cut, values)))
@@ -77,7 +79,7 @@ class Port(protocol.Port):
         super().__init__()
         self._trace = _opaque_trace()
         self._channel = channel
-        self._rows = next((x.shape[:1] for x in jax.tree.leaves(data)), ())
+        self._rows = channel.rows = next((x.shape[:1] for x in jax.tree.leaves(data)), ())
         self.labels: list[Any] = []
         self.results: list[list[Any]] = []
 
@@ -87,13 +89,21 @@ class Port(protocol.Port):
             return Place.TOP
         return Place.VECTORIZED if type(trace).__name__ == "BatchTrace" else Place.NESTED
 
+    def surroundings(self) -> Surroundings:
+        under_vmap = any(frame.f_code.co_name == "vmap_f" for frame in self.framework_frames())
+        return super().surroundings()._replace(per_example=under_vmap)
+
     def send(self, label: Any, arrays: Sequence[Any], cargo: Cargo, repeats: int | None) -> None:
         if self.place() is Place.TOP:
             self.labels.append(label)
-            by_row = [cargo is Cargo.OWN_ROWS and x.shape[:1] == self._rows for x in arrays]
+            by_row = _by_row(arrays, cargo, self._rows)
             self.results.append(list(map(sharding.readable_here, arrays, by_row)))
         else:
             self._channel.send(label, arrays, cargo, repeats)
+
+
+def _by_row(arrays: Sequence[Any], cargo: Cargo, rows: tuple[int, ...] | None) -> list[bool]:
+    return [cargo is Cargo.OWN_ROWS and x.ndim > 0 and rows in (None, x.shape[:1]) for x in arrays]
 
 
 def to_parcels(labels: Sequence[Any], results: Sequence[Sequence[Any]]) -> list[Parcel]:

@@ -34,13 +34,14 @@ def readable_here(x: Any, by_row: bool) -> Any:
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, axes))
 
 
-def call_on_each(function: Callable[[Share, Any], None], arrays: Any, by_row: bool) -> None:
+def call_on_each(function: Callable[[Share, Any], None], arrays: Any, by_row: list[bool]) -> None:
     """A host callback in every process; JAX's own gathers the arrays and runs in the first.
 
-    `by_row`: once for each of this process's parts of the batch, which stay on their host.
+    Arrays that go `by_row` stay on their host: there is a call for each of its parts of the batch.
     """
     mesh, batch = _mesh_and_batch_axis()
-    is_split = tuple(by_row and x.ndim > 0 and x.shape[0] % mesh.shape[batch] == 0 for x in arrays)
+    pairs = zip(arrays, by_row, strict=True)
+    is_split = tuple(wanted and x.shape[0] % mesh.shape[batch] == 0 for x, wanted in pairs)
     positions = np.indices(mesh.devices.shape)[mesh.axis_names.index(batch)] * any(is_split)
     callers = {
         int(position): at

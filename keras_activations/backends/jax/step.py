@@ -149,13 +149,14 @@ class SecondStep(protocol.SecondStep):
         recorded = isinstance(returned, tuple) and isinstance(returned[0], _Trace)
         call.results.append(returned[1] if recorded else returned)
 
-        self._exports_bytes = sum(x.nbytes for x in jax.tree.leaves(returned)) if recorded else 0
+        exports = returned[2] if recorded else []
+        self._exports_bytes = sum(x.nbytes for x in jax.tree.leaves(exports))
         uses_channel = self._channel.is_used
 
         def fetch() -> list[Shipment]:
             if not recorded:
                 raise NotImplementedError("Keras did not run the recorded step; is NNX enabled?")
-            trace, _, exports = returned
+            trace = returned[0]
             parcels = to_parcels(trace.labels, exports)
             if uses_channel:
                 parcels += itertools.chain(*self._channel.drain())

@@ -38,7 +38,10 @@ class Tensors(protocol.Tensors):
     def knowing_if_finite(self, x: Any, function: Callable[[bool], Any]) -> Any:
         if x.size < VALUES_FOR_A_BRANCH or not self.on_cpu():
             return function(False)
-        return jax.lax.cond(jnp.isfinite(x.sum()), lambda: function(True), lambda: function(False))
+        is_finite = jnp.isfinite(x.sum())
+        if not isinstance(is_finite, jax.core.Tracer):
+            return function(bool(is_finite))
+        return jax.lax.cond(is_finite, lambda: function(True), lambda: function(False))
 
     def reduce(self, x: Any, kept_rows: Any, needs: Needs) -> tuple[Any, Packing]:
         if needs.functions:  # a user's function may rely on running eagerly when the model does

@@ -41,6 +41,7 @@ class Surroundings(NamedTuple):
     loop: object = None  # identifies the outermost framework loop around it
     replay: bool = False  # remat is repeating the forward pass
     discarded: bool = False  # the framework only wants the result's shape
+    per_example: bool = False  # a vectorized map, however far out, has taken the batch's axis
 
 
 class Channel(ABC):

@@ -11,6 +11,8 @@ import keras
 ROLL_CALL_SECONDS = 180.0
 
 _roll_calls: collections.Counter[str] = collections.Counter()
+# After a miss, the processes no longer agree on which call has which number.
+_missed: dict[str, list[int]] = {}
 
 
 class Board(Protocol):
@@ -45,6 +47,8 @@ class Processes:
         """The processes that do not call this in time. All get the same answer, even late ones."""
         if self.count == 1 or (board := self.board()) is None:
             return []
+        if occasion in _missed:
+            return _missed[occasion]
         _roll_calls[occasion] += 1
         key = f"keras_activations/{occasion}/{_roll_calls[occasion]}"
         board.post(f"{key}/{self.index}", "present")
@@ -59,4 +63,6 @@ class Processes:
                 board.post(f"{key}/absent", json.dumps(absent))
             else:
                 time.sleep(0.02)
-        return list(json.loads(verdict))
+        if absent := json.loads(verdict):
+            _missed[occasion] = absent
+        return absent

@@ -137,7 +137,8 @@ def add(x: Array, units: int, start: int, stop: int, magnitude: float, sums: Arr
         else:
             _rows_in_lanes(x[block * units :], quick, units, scale, room, found)
             for at in range(count):
-                if at >= quick or 0 < found[2, at] < _FAINT_ROW * unscale:
+                varies = found[2, at] > 0 or found[0, at] != found[1, at]
+                if at >= quick or (varies and found[2, at] < _FAINT_ROW * unscale):
                     _row_in_float64(x[(block + at) * units : (block + at + 1) * units], found, at)
         _add_rows(found, count, units, origin, sums)
 
