@@ -29,7 +29,6 @@ OURS: dict[str, Callable[[str], list[Any]]] = {
     "histograms": lambda at: [ka.ActivationHistogramCallback(log_dir=at)],
     "monitor": lambda at: [ka.ActivationMonitor(1, log_dir=at)],
     "DataCallback": lambda _: [ka.DataCallback()],
-    "DataCallback with on_data": lambda _: [ka.DataCallback(on_data=id)],
     "NaNGuard": lambda at: [ka.NaNGuard(log_dir=at)],
     "histograms, in-graph": lambda at: [ka.ActivationHistogramCallback(log_dir=at)],
     "monitor, in-graph": lambda at: [ka.ActivationMonitor(1, log_dir=at)],

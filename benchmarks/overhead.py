@@ -41,12 +41,12 @@ def start_up(backend: str) -> dict[str, float]:
 
 
 def scaling(backend: str, rounds: str) -> dict[str, float]:
-    def added_ms(workload: str) -> float:
+    """If the ratio holds as the plain step grows, our time grows no faster than the work."""
+    rows = {}
+    for workload in ("base", "10x-layers", "10x-values"):
         found = measure(backend, workload, "--rounds", rounds, "--variants", "monitor")
-        return (found["monitor"] - 1) * found["plain step, ms"]
-
-    base = added_ms("base")
-    return {"added ms": base, **{w: added_ms(w) / base for w in ("10x-layers", "10x-values")}}
+        rows |= {f"{workload}: {row}": value for row, value in found.items()}
+    return rows
 
 
 def run_part(part: str, backend: str, rounds: int, variants: list[str]) -> dict[str, float]:

@@ -15,34 +15,18 @@ class BatchDelivery:
             raise bad_argument("on_data", "a function of one `Batch`", on_data, "Try `print`.")
         self._on_data = on_data
         self._phases = None if phases is None else _parse_phases(phases)
-        self._batch: Batch | None = None
-
-    @property
-    def batch(self) -> Batch | None:
-        return self._latest()
-
-    @batch.setter
-    def batch(self, batch: Batch | None) -> None:
-        self._latest()
-        self._batch = batch
-
-    def _latest(self) -> Batch | None:
-        return self._batch
+        self.batch: Batch | None = None
 
     def on_data(self, batch: Batch) -> None:
         """Gets each due batch, in order, on the training thread. Override it or pass `on_data`."""
         if self._on_data is not None:
             self._on_data(batch)
 
-    def _has_listener(self) -> bool:
-        is_ours = getattr(self.on_data, "__func__", None) is BatchDelivery.on_data
-        return self._on_data is not None or not is_ours
-
     def _wants_phase(self, phase: str) -> bool:
         return phase != "validation" if self._phases is None else phase in self._phases
 
     def _deliver(self, batch: Batch) -> None:
-        self._batch = batch
+        self.batch = batch
         self.on_data(batch)
 
 

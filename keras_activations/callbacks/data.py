@@ -70,15 +70,5 @@ class DataCallback(BatchDelivery, Watcher):
             elif series.layer in run.subscription.paths:
                 layers[series.kind][series.path] = value
         batch = Batch(*step.moment, **fields, inputs=layers["input"], outputs=layers["output"])
-        if not self._has_listener():
-            self._batch = batch
-            return
         with step.call.model_in_use():
             self._deliver(batch)
-
-    def _can_wait(self, run: Run) -> bool:
-        return not self._has_listener()
-
-    def _latest(self) -> Batch | None:
-        self._await_jobs()
-        return self._batch

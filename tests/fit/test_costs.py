@@ -107,16 +107,11 @@ def test_the_next_step_starts_before_a_logged_one_is_read(monkeypatch):
     signal = keras.callbacks.LambdaCallback(
         on_train_batch_begin=lambda batch, logs: batch == 1 and next_began.set()
     )
-    memory = ka.sinks.Memory()
-    fit(
-        mlp(),
-        normal(3, 4),
-        normal(3, 1),
-        signal,
-        ka.ActivationMonitor(1, sinks=[memory]),
-        batch_size=1,
-    )
+    model, memory, x = mlp(), ka.sinks.Memory(), normal(3 * 200_000, 4)
+    hidden, _ = mlp_values(model.get_weights(), x[:200_000])
+    fit(model, x, x[:, :1], signal, ka.ActivationMonitor(1, sinks=[memory]), batch_size=200_000)
     assert overlapped == [True] * 3 and [record.step for record in memory.records] == [0, 1, 2]
+    assert_describes(memory.records[0].histograms["hidden/output"], hidden)
 
 
 @only_on("torch")

@@ -109,12 +109,12 @@ def test_ctrl_c_while_we_read_a_step_loses_no_weights(way, monkeypatch):
     monkeypatch.setattr(manifest, "read", _interrupt)
     model, twin = twin_models(way)
     with pytest.raises(KeyboardInterrupt):
-        fit(model, X, Y, ka.DataCallback(on_data=id), batch_size=5)
+        fit(model, X, Y, ka.DataCallback(), batch_size=5)
     fit(twin, X[:5], Y[:5])
     assert_same_weights(model, twin)
 
 
-@only_on("jax", "tensorflow")
+@only_on("jax")
 def test_ctrl_c_while_we_wait_for_the_reader_loses_no_weights(monkeypatch):
     release, read = threading.Event(), manifest.read
     monkeypatch.setattr(manifest, "read", lambda shipments: release.wait(30) and read(shipments))

@@ -17,6 +17,9 @@ from keras_activations.backends.tensorflow import variables
 from keras_activations.backends.tensorflow.export import Port
 from keras_activations.backends.tensorflow.tensors import replica_index
 
+# The step is over by now, so only long work gains from being handed to another thread.
+_BYTES_FOR_A_THREAD = 4 << 20
+
 
 class StepCall(protocol.StepCall):
     def batches(self) -> Iterator[Any]:
@@ -118,7 +121,8 @@ class SecondStep(protocol.SecondStep):
 
     def set_aside(self, fetch: Fetch) -> int | None:
         parcels = [parcel for shipment in fetch() for parcel in shipment.parcels]  # now
-        return sum(x.nbytes for _, arrays in parcels for x in arrays or ())
+        size = sum(x.nbytes for _, arrays in parcels for x in arrays or ())
+        return size if size >= _BYTES_FOR_A_THREAD else None
 
     def can_retry(self, call: StepCall, error: Exception) -> bool:
         # An XLA step changes its variables all at once, at its end; tracing changes none.
