@@ -127,7 +127,9 @@ def main(setup, rank, ports, folder, with_ours):
             )
             model = keras.Sequential([keras.Input((4,)), hidden, head])
             model.set_weights(WEIGHTS)
-            model.compile(keras.optimizers.SGD(RATE), "mse", metrics=list(metrics))
+            # Clipping, though it changes nothing here, hides the plain gradients' sum from us.
+            optimizer = keras.optimizers.SGD(RATE, clipvalue=1e9 if setup == "mirrored" else None)
+            model.compile(optimizer, "mse", metrics=list(metrics))
         return model
 
     rows = 17 if setup == "mirrored" else 16  # the 17th leaves a replica empty

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 import keras
 
+from keras_activations import errors
+
 # Long enough for a process that is still loading data; shorter than a collective's usual limit.
 ROLL_CALL_SECONDS = 180.0
 
@@ -45,10 +47,20 @@ class Processes:
 
     def absent_from(self, occasion: str) -> list[int]:
         """The processes that do not call this in time. All get the same answer, even late ones."""
-        if self.count == 1 or (board := self.board()) is None:
-            return []
-        if occasion in _missed:
-            return _missed[occasion]
+        if self.count > 1 and occasion not in _missed:
+            try:
+                board = self.board()
+                absent = [] if board is None else self._call_roll(board, occasion)
+            except Exception as error:  # these stores are private, and may change
+                errors.warn(
+                    f"Assuming that all processes have this callback ({errors.describe(error)})."
+                )
+                return []
+            if absent:
+                _missed[occasion] = absent
+        return _missed.get(occasion, [])
+
+    def _call_roll(self, board: Board, occasion: str) -> list[int]:
         _roll_calls[occasion] += 1
         key = f"keras_activations/{occasion}/{_roll_calls[occasion]}"
         board.post(f"{key}/{self.index}", "present")
@@ -63,6 +75,4 @@ class Processes:
                 board.post(f"{key}/absent", json.dumps(absent))
             else:
                 time.sleep(0.02)
-        if absent := json.loads(verdict):
-            _missed[occasion] = absent
-        return absent
+        return list(json.loads(verdict))
