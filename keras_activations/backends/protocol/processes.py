@@ -66,12 +66,13 @@ class Processes:
         board.post(f"{key}/{self.index}", "present")
         absent, deadline = list(range(self.count)), time.monotonic() + ROLL_CALL_SECONDS
         while (verdict := board.read(f"{key}/absent")) is None:
-            if time.monotonic() > deadline:
+            is_overdue = time.monotonic() > deadline
+            if is_overdue:
                 absent = [index for index in absent if board.read(f"{key}/{index}") is None]
             # The chief alone reads the list, so that the store's load grows with it only once.
             while self.is_chief and absent and board.read(f"{key}/{absent[-1]}") is not None:
                 absent.pop()
-            if not absent or time.monotonic() > deadline:
+            if is_overdue or not absent:
                 board.post(f"{key}/absent", json.dumps(absent))
             else:
                 time.sleep(0.02)

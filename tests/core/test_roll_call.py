@@ -1,0 +1,56 @@
+"""Who counts as absent. Real processes meet in tests/system/test_distributed.py."""
+
+import collections
+import itertools
+import types
+
+import pytest
+
+from keras_activations import ActivationWarning
+from keras_activations.backends.protocol import processes
+
+
+class Board(dict):
+    post, read = dict.setdefault, dict.get
+
+
+@pytest.fixture
+def start_process(monkeypatch):
+    """Processes take turns here, so each starts with fresh state, and a clock of its own."""
+
+    def start(index, count, board):
+        clock = types.SimpleNamespace(monotonic=itertools.count().__next__, sleep=lambda _: None)
+        monkeypatch.setattr(processes, "time", clock)
+        monkeypatch.setattr(processes, "_roll_calls", collections.Counter())
+        monkeypatch.setattr(processes, "_missed", {})
+        process = processes.Processes(None)
+        process.index, process.count, process.board = index, count, lambda: board
+        return process
+
+    return start
+
+
+# The clock ticks at each look, so the limits put the deadline between any two looks.
+@pytest.mark.parametrize("limit", range(4))
+@pytest.mark.parametrize("alone", range(3))
+def test_a_process_that_waited_in_vain_names_only_the_others(
+    alone, limit, start_process, monkeypatch
+):
+    monkeypatch.setattr(processes, "ROLL_CALL_SECONDS", limit)
+    others = [index for index in range(3) if index != alone]
+    assert start_process(alone, 3, Board()).absent_from("train") == others
+
+
+def test_a_late_process_gets_the_same_answer_and_nobody_waits_again(start_process):
+    board = Board()
+    assert start_process(0, 2, board).absent_from("train") == [1]
+    late = start_process(1, 2, board)
+    assert late.absent_from("train") == [1]
+    board.clear()
+    assert late.absent_from("train") == [1]
+    assert not board
+
+
+def test_a_failing_store_warns_and_counts_everyone_as_present(start_process):
+    with pytest.warns(ActivationWarning, match="Assuming that all processes have this callback"):
+        assert start_process(0, 2, board=object()).absent_from("train") == []
