@@ -145,12 +145,12 @@ class Exporter:
             return self._reduce(values, needs, rows, place)
         piece = Unreduced(needs, rows.axis)
         arrays = [values] if rows.mask is None else [values, rows.mask]
-        views = [tensors.host_view(x) for x in arrays]
+        views: list[Any] = [tensors.host_view(x) for x in arrays]
         if any(view is None for view in views):
             self._port.send(piece, arrays, Cargo.TENSOR, self.repeats)
         else:  # now, while it is in the cache and before it is changed in place
-            job = host.Job(views[0], needs, rows.axis, *views[1:])  # type: ignore[arg-type]
-            self.manifest.ready[piece] = host.summarize_all([job], tensors.busy_cores())
+            summary = host.summarize(views[0], needs, rows.axis, *views[1:], team=tensors.team())
+            self.manifest.ready[piece] = [summary]
         return piece
 
     def _send_words(self, piece: Reduced | Counted, words: Any, place: Place) -> None:

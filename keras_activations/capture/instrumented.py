@@ -28,6 +28,10 @@ class Reading(NamedTuple):
     read: Callable[[], Captured | str]  # what the step showed, or why it showed nothing
     can_wait: bool = False
 
+    @classmethod
+    def failed(cls, reason: str) -> "Reading":
+        return cls(lambda: reason)
+
 
 class InstrumentedStep:
     def __init__(self, call: StepCall, requests: frozenset[Request], on_host: bool) -> None:
@@ -41,7 +45,7 @@ class InstrumentedStep:
         """Run the batch, one way or another. An asynchronous backend may still be at it."""
         if self._failure is not None:
             call.run_plain(plain, batch)
-            return Reading(functools.partial(str, self._failure))
+            return Reading.failed(self._failure)
         try:
             with patched(self._patches):
                 fetch = self._step.run(call, batch)
@@ -54,13 +58,13 @@ class InstrumentedStep:
         # If this raises too, the fault is the user's, and reads as it would without us.
         call.run_plain(plain, batch)
         self._failure = failure
-        return Reading(functools.partial(str, failure))
+        return Reading.failed(failure)
 
     def _reading(self, fetch: Fetch) -> Reading:
         try:
             size = self._step.set_aside(fetch)
         except Exception as error:
-            return Reading(functools.partial(str, errors.describe(error)))
+            return Reading.failed(errors.describe(error))
         can_wait = size is not None and size <= _MOST_WAITING_BYTES
         return Reading(functools.partial(self._read, fetch), can_wait)
 

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -14,12 +13,12 @@ from keras_activations.summaries import reduce
 from keras_activations.summaries.array_ops import ArrayOps
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.summary import Summary, merge
+from keras_activations.summaries.team import ALONE, Team, cores
 
 _NUMPY = ArrayOps()
 # Below this many values, waking another thread costs more than it saves.
 _VALUES_FOR_A_THREAD = 1 << 18
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_THREADS = min(_CORES, 4)
+_THREADS = min(cores(), 4)
 _helpers = ThreadPoolExecutor(max(_THREADS - 1, 1), thread_name_prefix="keras-activations-kernel")
 
 
@@ -31,7 +30,7 @@ class Job(NamedTuple):
 
 
 @functools.cache
-def _kernel() -> Callable[[np.ndarray, Needs], Summary | None] | None:
+def _kernel() -> Callable[[np.ndarray, Needs, Team], Summary | None] | None:
     if importlib.util.find_spec("numba") is None:
         return None
     try:
@@ -47,14 +46,20 @@ def has_kernel() -> bool:
 
 
 def summarize(
-    values: np.ndarray, needs: Needs, axis: int = -1, mask: np.ndarray | None = None
+    values: np.ndarray,
+    needs: Needs,
+    axis: int = -1,
+    mask: np.ndarray | None = None,
+    team: Team | None = None,
 ) -> Summary:
-    return summarize_all([Job(values, needs, axis, mask)])[0]
+    """`team`: threads to use in place of our own."""
+    job = Job(values, needs, axis, mask)
+    return summarize_all([job])[0] if team is None else _summarize_rows(_rows(job), needs, team)
 
 
-def summarize_all(jobs: Sequence[Job], busy_cores: int = 0) -> list[Summary]:
+def summarize_all(jobs: Sequence[Job]) -> list[Summary]:
     size = sum(job.values.size for job in jobs)
-    threads = min(_THREADS, _CORES - busy_cores, size // _VALUES_FOR_A_THREAD)
+    threads = min(_THREADS, size // _VALUES_FOR_A_THREAD)
     if threads < 2 or not has_kernel() or any(job.needs.functions for job in jobs):
         return [_summarize_rows(_rows(job), job.needs) for job in jobs]
     shares = _equal_shares(jobs, size, threads)
@@ -91,9 +96,9 @@ def _rows(job: Job) -> np.ndarray:
     return rows if kept is None else rows[kept]
 
 
-def _summarize_rows(rows: np.ndarray, needs: Needs) -> Summary:
+def _summarize_rows(rows: np.ndarray, needs: Needs, team: Team = ALONE) -> Summary:
     kernel = _kernel()
-    if kernel is not None and (summary := kernel(rows, needs)) is not None:
+    if kernel is not None and (summary := kernel(rows, needs, team)) is not None:
         return summary
     with np.errstate(all="ignore"):
         return reduce.unpack(*reduce.reduce(_NUMPY, rows, None, needs))[0]

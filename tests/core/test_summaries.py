@@ -1,5 +1,7 @@
 """The fused kernel and the general code, against NumPy and SciPy."""
 
+import functools
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from reference import assert_statistics, hard_tensors
 
-from keras_activations.summaries import host
+from keras_activations.summaries import host, team
 from keras_activations.summaries.fast import summarize
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.statistics import STATISTICS, needs_of
@@ -28,13 +30,23 @@ tensors = st.one_of(
 )
 
 
-@pytest.fixture(params=["kernel", "kernel for other processors", "general"], autouse=True)
+@pytest.fixture(params=["kernel", "other processors", "openmp", "general"], autouse=True)
 def route(request, monkeypatch):
     assert host.has_kernel()
     if request.param == "general":
         monkeypatch.setattr(host, "_kernel", lambda: None)
-    elif request.param != "kernel":
+    elif request.param == "other processors":
         monkeypatch.setattr(summarize, "BY_PLANES", not summarize.BY_PLANES)
+    elif request.param == "openmp":
+        import torch
+
+        if not (entry := team.openmp_entry(torch._C.__file__)):
+            pytest.skip("needs PyTorch with OpenMP, on Linux")
+        request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+        torch.set_num_threads(3)
+        monkeypatch.setattr(summarize, "_VALUES_FOR_A_SHARE", 1)
+        more_shares_than_threads = functools.partial(host.summarize, team=team.Team(entry, 5))
+        monkeypatch.setattr(host, "summarize", more_shares_than_threads)
 
 
 def found(summary):

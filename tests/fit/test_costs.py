@@ -1,5 +1,7 @@
 """What watching costs, as counts. Times belong in `benchmarks/`."""
 
+import functools
+import sys
 import threading
 
 import keras
@@ -55,7 +57,7 @@ def test_on_an_accelerator_only_summaries_cross_in_one_transfer(
 def test_a_tensor_between_two_layers_is_summarized_once(monkeypatch):
     shapes, summarize = [], host._summarize_rows
     monkeypatch.setattr(
-        host, "_summarize_rows", lambda x, needs: shapes.append(x.shape) or summarize(x, needs)
+        host, "_summarize_rows", lambda x, *rest: shapes.append(x.shape) or summarize(x, *rest)
     )
     inner = keras.Sequential([layers.Dense(5), layers.Dense(6)])
     model = sequential((4,), inner, layers.Dense(1))
@@ -112,6 +114,28 @@ def test_the_next_step_starts_before_a_logged_one_is_read(monkeypatch):
     fit(model, x, x[:, :1], signal, ka.ActivationMonitor(1, sinks=[memory]), batch_size=200_000)
     assert overlapped == [True] * 3 and [record.step for record in memory.records] == [0, 1, 2]
     assert_describes(memory.records[0].histograms["hidden/output"], hidden)
+
+
+@only_on("torch")
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the kernel has one thread")
+def test_the_kernel_runs_on_torchs_own_threads_and_leaves_the_weights_alone(request, monkeypatch):
+    import torch
+
+    from keras_activations.summaries.fast import summarize
+
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    shares, one_pass = [], summarize.one_pass
+    monkeypatch.setattr(summarize, "one_pass", lambda *a: shares.append(a[2]) or one_pass(*a))
+    plain, watched, x = mlp(), mlp(), normal(2 * 10_001, 4)
+    watched.set_weights(plain.get_weights())
+    hidden, _ = mlp_values(plain.get_weights(), x[:10_001])
+    fit(plain, x, x[:, :1], batch_size=10_001)
+    records = logged(watched, x, x[:, :1], fit_options={"batch_size": 10_001})
+    assert shares == [3, 1] * 2  # the head's output is too small to share
+    assert_describes(records[0].histograms["hidden/output"], hidden)
+    for ours, theirs in zip(watched.get_weights(), plain.get_weights(), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
 
 
 @only_on("torch")

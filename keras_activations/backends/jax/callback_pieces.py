@@ -4,19 +4,19 @@ JAX copies a callback's argument of 100 KiB or more on its thread pool. With one
 only thread can be the one that runs the callback, which then waits for that copy for ever.
 """
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from keras_activations.summaries.team import cores
+
 _PIECE_BYTES = 96 * 1024
 
 
 def must_cut() -> bool:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return cores == 1 and jax.default_backend() == "cpu"
+    return cores() == 1 and jax.default_backend() == "cpu"
 
 
 def cut(x: Any) -> list[Any]:

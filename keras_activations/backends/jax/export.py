@@ -79,7 +79,7 @@ class Port(protocol.Port):
         super().__init__()
         self._trace = _opaque_trace()
         self._channel = channel
-        self._rows = channel.rows = next((x.shape[:1] for x in jax.tree.leaves(data)), ())
+        channel.rows = next((x.shape[:1] for x in jax.tree.leaves(data)), ())
         self.labels: list[Any] = []
         self.results: list[list[Any]] = []
 
@@ -96,7 +96,7 @@ class Port(protocol.Port):
     def send(self, label: Any, arrays: Sequence[Any], cargo: Cargo, repeats: int | None) -> None:
         if self.place() is Place.TOP:
             self.labels.append(label)
-            by_row = _by_row(arrays, cargo, self._rows)
+            by_row = _by_row(arrays, cargo, self._channel.rows)
             self.results.append(list(map(sharding.readable_here, arrays, by_row)))
         else:
             self._channel.send(label, arrays, cargo, repeats)

@@ -9,6 +9,7 @@ import numpy as np
 from keras_activations.summaries.array_ops import ArrayOps
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.reduce import Packing, reduce
+from keras_activations.summaries.team import Team
 
 # A compiled branch for finite values doubles the graph, which a smaller tensor does not repay.
 VALUES_FOR_A_BRANCH = 1 << 17
@@ -51,9 +52,9 @@ class Tensors(ArrayOps, ABC):
     def on_cpu(self) -> bool:
         """Whether whole tensors can be read from the host for free."""
 
-    def busy_cores(self) -> int:
-        """How many other cores the framework keeps occupied between two eager operations."""
-        return 0
+    def team(self) -> Team | None:
+        """The framework's threads, if they keep the cores occupied between eager operations."""
+        return None
 
     def version(self, x: Any) -> int:
         """Changes when the tensor is changed in place."""

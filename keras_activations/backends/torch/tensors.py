@@ -12,6 +12,9 @@ import torch.distributed as dist
 
 from keras_activations.backends import protocol
 from keras_activations.backends.torch.processes import data_parallel_size
+from keras_activations.summaries.team import ALONE, Team, openmp_entry
+
+_OPENMP = openmp_entry(torch._C.__file__) if torch.backends.openmp.is_available() else 0
 
 
 class Tensors(protocol.Tensors):
@@ -77,8 +80,8 @@ class Tensors(protocol.Tensors):
         values = self.values(x)
         return x.detach().to_dense() if values is None else values.clone()
 
-    def busy_cores(self) -> int:
-        return int(torch.get_num_threads()) - 1  # OpenMP's threads spin while they wait
+    def team(self) -> Team:
+        return Team(_OPENMP, torch.get_num_threads()) if _OPENMP else ALONE
 
     def version(self, x: Any) -> int:
         return 0 if x.is_inference() else int(x._version)

@@ -4,6 +4,7 @@ Their indices are unsigned or run over slices from zero: a possibly negative one
 from vectorizing the loop.
 """
 
+import functools
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -27,17 +28,22 @@ loop = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper
 
 
 def kernel(*argument_types: Any) -> Callable[[Any], Any]:
-    options = {"nogil": True, "error_model": "numpy"}  # no fastmath: it would undo exact shifts
+    return functools.partial(_compile, functools.partial(numba.njit, [argument_types], nogil=True))
 
-    def compile_now(function: Any) -> Any:
-        # Numba sees a change in the function's own file only, not in those that it calls.
-        function.__qualname__ += f"_{_SOURCES}"
-        try:
-            return numba.njit([argument_types], cache=True, **options)(function)
-        except (RuntimeError, OSError):  # nowhere to keep the cache
-            return numba.njit([argument_types], **options)(function)
 
-    return compile_now
+def thread_work(function: Any) -> Any:
+    """A C function of one pointer."""
+    return _compile(functools.partial(numba.cfunc, types.none(types.voidptr)), function)
+
+
+def _compile(compiler: Callable[..., Any], function: Any) -> Any:
+    # Numba sees a change in the function's own file only, not in those that it calls.
+    function.__qualname__ += f"_{_SOURCES}"
+    options = {"error_model": "numpy"}  # no fastmath: it would undo exact shifts
+    try:
+        return compiler(cache=True, **options)(function)
+    except (RuntimeError, OSError):  # nowhere to keep the cache
+        return compiler(**options)(function)
 
 
 @numba.njit(inline="always")

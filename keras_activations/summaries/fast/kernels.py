@@ -41,12 +41,10 @@ def add_nonzero(x: Array, tile: Array) -> None:
 
 
 @loop
-def by_unit(tile: Array, units: int) -> Array:
-    counts = np.zeros(units, np.int64)
-    for start in range(0, len(tile), units):
-        for at in range(units):
+def add_by_unit(tile: Array, counts: Array) -> None:
+    for start in range(0, len(tile), len(counts)):
+        for at in range(len(counts)):
             counts[at] += tile[start + at]
-    return counts
 
 
 @kernel(VALUES, int64)

@@ -7,11 +7,13 @@ import numpy as np
 from keras_activations.summaries import grid as grids
 from keras_activations.summaries import measures
 from keras_activations.summaries.fast import bit_planes, kernels
-from keras_activations.summaries.fast.one_pass import SMALLEST, one_pass
+from keras_activations.summaries.fast.one_pass import SMALLEST, TAKE_SHARES, one_pass
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.summary import Summary
+from keras_activations.summaries.team import Team
 
 BY_PLANES = bit_planes.pay_here()
+_VALUES_FOR_A_SHARE = 1 << 14
 _ROW_PARTS = frozenset({"moments", "row_max", "row_norm", "row_kurtosis"})
 _PARTS = _ROW_PARTS | {"unit_activity", "unit_magnitude", "float16_range"}
 _ABOVE_FLOAT16_ZERO = float(
@@ -19,22 +21,23 @@ _ABOVE_FLOAT16_ZERO = float(
 )
 
 
-def summarize(rows: np.ndarray, needs: Needs) -> Summary | None:
+def summarize(rows: np.ndarray, needs: Needs, team: Team) -> Summary | None:
     """None for the rare tensor or need that the kernels leave to the general code."""
     if rows.dtype != np.float32 or not rows.size or needs.functions or not needs.parts <= _PARTS:
         return None
     x, units = rows.ravel(), rows.shape[1]
     of_rows, of_units = not needs.parts.isdisjoint(_ROW_PARTS), "unit_activity" in needs.parts
-    low, high, (exponent, first, counts), row_totals, nonzero = one_pass(
-        x, units, needs.bins, BY_PLANES, of_rows, of_units
+    shares = min(team.size, x.size // _VALUES_FOR_A_SHARE)
+    threads = (team.entry, shares) if shares > 1 else (0, 1)
+    low, high, grid, row_totals, unit_nonzero, nonzero = one_pass(
+        TAKE_SHARES, *threads, x, units, needs.bins, BY_PLANES, of_rows, of_units
     )
     if math.isnan(low) or 0 < max(-low, high) < SMALLEST:
         return None
     summary = Summary(x.size, x.size, low, high)
     totals = summary.totals
     if needs.bins:
-        used = grids.bucket_of(high, exponent) - first + 1
-        summary.grid = grids.Grid(exponent, first, counts[:used])
+        summary.grid = grids.Grid(*grid)
     if of_rows:
         summary.mean, summary.squared_deviations, *sums = row_totals
         totals.update(
@@ -42,7 +45,7 @@ def summarize(rows: np.ndarray, needs: Needs) -> Summary | None:
         )
         totals["filled_rows"] = len(rows)
     if of_units:
-        totals["unit_nonzero"], totals["nonzero"] = nonzero, int(nonzero.sum())
+        totals["unit_nonzero"], totals["nonzero"] = unit_nonzero, nonzero
     if "unit_magnitude" in needs.parts:
         totals["unit_magnitude"] = kernels.unit_magnitude(x, units)
         totals["unit_finite"] = np.full(units, len(rows))
