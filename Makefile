@@ -5,6 +5,8 @@ BACKEND ?= jax
 BACKENDS := tensorflow jax torch
 OLDEST_KERAS := 3.10.0
 PYTEST := $(BIN)/python -m pytest -q
+# Python compiles the modules that we import, once; pip would spend minutes on all of them.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint quick test-core test-system test-oldest test-without-tensorflow \
 	benchmark benchmark-diagnosis $(BACKENDS:%=test-%)
@@ -12,9 +14,9 @@ PYTEST := $(BIN)/python -m pytest -q
 demo: $(VENV)/.demo
 	$(BIN)/keras-activations demo
 
-# Two suites at a time, the longest first.
-test: lint
-	$(MAKE) --no-print-directory -k -j2 -Otarget test-system $(BACKENDS:%=test-%) test-core
+# Two at a time, the longest first.
+test: $(VENV)/.dev
+	$(MAKE) --no-print-directory -k -j2 -Otarget test-system $(BACKENDS:%=test-%) test-core lint
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -58,5 +60,5 @@ $(VENV)/.demo: setup.cfg | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: setup.cfg | $(BIN)/python
-	$(BIN)/pip install -q -e ".[dev,demo,fast,jax,torch,report,wandb,mlflow]"
+	$(BIN)/pip install -q --no-compile -e ".[dev,demo,fast,jax,torch,report,wandb,mlflow]"
 	touch $@

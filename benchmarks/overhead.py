@@ -10,7 +10,8 @@ from pathlib import Path
 BACKENDS = ["tensorflow", "jax", "torch"]
 PARTS = ["mlp", "cnn", "transformer", "resnet50", "start-up", "scaling"]
 # A fit of the deep network is too short for the default interval, and each variant compiles slowly.
-DEEP_VARIANTS = ["control", "histograms", "monitor", "backend's recipe", "second forward pass"]
+DEEP_VARIANTS = ["control", "not due", "histograms", "monitor", "DataCallback"]
+DEEP_VARIANTS += ["backend's recipe", "second forward pass"]
 
 Table = dict[str, dict[str, float]]  # by backend, then by row
 

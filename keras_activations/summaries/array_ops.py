@@ -44,7 +44,7 @@ class ArrayOps:
         return function(bool(np.isfinite(x.sum())))
 
     def reshape(self, x: Any, shape: Sequence[Any]) -> Any:
-        return self.xp.reshape(x, shape)
+        return x.reshape(shape)
 
     def move_to_end(self, x: Any, axis: int) -> Any:
         return self.xp.moveaxis(x, axis, -1)

@@ -30,7 +30,7 @@ class Packing(NamedTuple):
 
 def as_rows(ops: ArrayOps, x: Any, axis: int, mask: Any) -> tuple[Any, Any]:
     """`x` as `(rows, units)` in float32 or wider, and the mask as one flag a row."""
-    if ops.dtype(x) != "float64":
+    if ops.dtype(x) not in ("float32", "float64"):
         x = ops.cast(x, "float32")
     if len(x.shape) < 2:
         return ops.reshape(x, (-1, 1)), None if mask is None else ops.reshape(mask, (-1,))

@@ -1,6 +1,7 @@
 """The fused kernel and the general code, against NumPy and SciPy."""
 
 import functools
+import weakref
 
 import numpy as np
 import pytest
@@ -128,6 +129,16 @@ def test_tensors_shared_between_threads():
     for summary, tensor in zip(summaries, values[:2] + values[3:], strict=True):
         assert_statistics(found(summary), tensor)
         assert_exact(summary, tensor, 64)
+
+
+@pytest.mark.parametrize("last", [1, np.nan])
+def test_the_values_are_let_go(last):
+    values = np.ones((64, 8), "float32")
+    values[-1] = last
+    assert host.summarize(values, EVERYTHING).size == 512
+    reference = weakref.ref(values)
+    del values
+    assert reference() is None
 
 
 def test_mask_and_channel_axis():

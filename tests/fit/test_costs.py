@@ -8,7 +8,6 @@ import keras
 import numpy as np
 import pytest
 from fitting import (
-    BACKEND,
     assert_describes,
     fit,
     logged,
@@ -40,7 +39,7 @@ def transfers(monkeypatch):
     return steps
 
 
-@pytest.mark.parametrize("jit_compile", [False, BACKEND != "torch"])
+@pytest.mark.parametrize("jit_compile", [False, True])
 def test_on_an_accelerator_only_summaries_cross_in_one_transfer(
     jit_compile, transfers, monkeypatch
 ):

@@ -14,7 +14,8 @@ import keras_activations as ka
 STEPS, ROWS, UNITS = 6, 4096, 16
 TOKENS = np.random.default_rng(0).integers(1, 9, (STEPS * ROWS, 4))
 TOKENS[::3, 2:] = 0
-_BYTES_ACKED = struct.Struct("<120xQ")  # in Linux's `struct tcp_info`
+# From Linux's `struct tcp_info`. Its count of acknowledged bytes would depend on the peer's timing.
+_WAITING_SENT_RESENT = struct.Struct("<144xI52xQQ")
 
 
 def bytes_sent():
@@ -23,10 +24,11 @@ def bytes_sent():
         with contextlib.suppress(OSError):
             ours = socket.socket(fileno=descriptor)
             try:
-                info = ours.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.size)
+                info = ours.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
             finally:
                 ours.detach()
-            total += _BYTES_ACKED.unpack(info)[0]
+            waiting, sent, resent = _WAITING_SENT_RESENT.unpack_from(info)
+            total += waiting + sent - resent
     return total
 
 
