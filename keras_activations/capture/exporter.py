@@ -149,7 +149,8 @@ class Exporter:
         if any(view is None for view in views):
             self._port.send(piece, arrays, Cargo.TENSOR, self.repeats)
         else:  # now, while it is in the cache and before it is changed in place
-            summary = host.summarize(views[0], needs, rows.axis, *views[1:], team=tensors.team())
+            mask = None if rows.mask is None else views[1]
+            summary = host.summarize(views[0], needs, rows.axis, mask, tensors.team())
             self.manifest.ready[piece] = [summary]
         return piece
 
