@@ -1,5 +1,6 @@
 """The cores and threads that there are to work with."""
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -21,10 +22,10 @@ def cores() -> int:
 
 
 def openmp_entry(library: str) -> int:
-    """Into the OpenMP that a loaded library is linked to; 0 if it has none, or is not on Linux."""
+    """Into the OpenMP that a loaded library uses; 0 if there is none, or this is not Linux."""
     if sys.platform != "linux":  # untested, and a wrong call would end the process
         return 0
-    try:
-        return ctypes.cast(ctypes.CDLL(library).GOMP_parallel, ctypes.c_void_p).value or 0
-    except (OSError, AttributeError):
-        return 0
+    for scope in (None, library):  # in the linker's order: a preloaded OpenMP takes over
+        with contextlib.suppress(OSError, AttributeError):
+            return ctypes.cast(ctypes.CDLL(scope).GOMP_parallel, ctypes.c_void_p).value or 0
+    return 0
