@@ -127,9 +127,11 @@ def main() -> None:
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--variants", nargs="+", default=[*OURS, *RECIPES])
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--steps", type=int, help="in each fit")
     parser.add_argument("--start-up", action="store_true")
     options = parser.parse_args()
     work = WORKLOADS[options.workload]
+    work = work._replace(steps=options.steps or work.steps)
     with tempfile.TemporaryDirectory() as folder:
         if options.start_up:
             print(json.dumps(start_up(work, options.variants[0], folder)))

@@ -87,7 +87,8 @@ class Watcher(PhasedCallback):
             self._warn_once(
                 "absent",
                 f"processes {absent} did not start this callback in time, so it stays off in phase "
-                f"{run.phase!r}. Pass the same callbacks in every process; only one writes.",
+                f"{run.phase!r}. Pass the same callbacks in every process (only one writes), and "
+                "start the job anew.",
             )
         return bool(absent)
 

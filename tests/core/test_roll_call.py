@@ -32,13 +32,21 @@ def start_process(monkeypatch):
 
 # The clock ticks at each look, so the limits put the deadline between any two looks.
 @pytest.mark.parametrize("limit", range(4))
-@pytest.mark.parametrize("alone", range(3))
-def test_a_process_that_waited_in_vain_names_only_the_others(
-    alone, limit, start_process, monkeypatch
+@pytest.mark.parametrize("waiting", [1, 2])
+def test_a_process_that_waited_in_vain_names_only_the_absent(
+    waiting, limit, start_process, monkeypatch
 ):
     monkeypatch.setattr(processes, "ROLL_CALL_SECONDS", limit)
-    others = [index for index in range(3) if index != alone]
-    assert start_process(alone, 3, Board()).absent_from("train") == others
+    board = Board({"keras_activations/train/1/0": "present"})
+    assert start_process(waiting, 3, board).absent_from("train") == [3 - waiting]
+
+
+def test_a_process_counts_itself_even_if_the_store_is_slow_to(start_process):
+    class Slow(Board):
+        def read(self, key):
+            return self.get(key) if key.endswith("absent") else None
+
+    assert start_process(0, 2, Slow()).absent_from("train") == [1]
 
 
 def test_a_late_process_gets_the_same_answer_and_nobody_waits_again(start_process):

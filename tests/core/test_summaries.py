@@ -46,6 +46,7 @@ def route(request, monkeypatch):
         request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
         torch.set_num_threads(3)
         monkeypatch.setattr(summarize, "_VALUES_FOR_A_SHARE", 1)
+        monkeypatch.setattr(summarize, "_ROWS_FOR_A_SHARE", 1)
         more_shares_than_threads = functools.partial(host.summarize, team=team.Team(entry, 5))
         monkeypatch.setattr(host, "summarize", more_shares_than_threads)
 

@@ -174,6 +174,11 @@ def main(setup, rank, ports, folder, with_ours):
         )
     results = (memory.records, batches, from_metric, guard.finding, alone, sent)
     Path(folder, f"{rank}.pickle").write_bytes(pickle.dumps(results))
+    if backend == "torch":  # or gloo's threads may abort the exit
+        import torch.distributed as dist
+
+        dist.barrier()
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

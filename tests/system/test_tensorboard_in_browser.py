@@ -24,13 +24,14 @@ def tensorboard(log_dir):
             server.terminate()
 
 
-def open_tab(page, address, tab, ready):
+def open_tab(page, address, tab, *ready):
     """TensorBoard starts serving before it has read the logs."""
-    for _ in range(30):
+    for attempt in range(1, 9):
         page.goto("about:blank")
         page.goto(f"{address}/#{tab}")
         with contextlib.suppress(Exception):
-            page.locator(ready).first.wait_for(timeout=4000)
+            for locator in ready:
+                locator.first.wait_for(state="attached", timeout=4000 * attempt)
             return
     raise AssertionError(f"{ready} never appeared in the {tab} tab")
 
@@ -43,19 +44,20 @@ def test_histograms_charts_and_findings(tmp_path):
     fit(model, x, y, ours, theirs, batch_size=200, epochs=3, validation_data=(x, y))
 
     with chromium_page(1400, 1400) as page, tensorboard(tmp_path) as address:
-        open_tab(page, address, "histograms&tagFilter=.", "vz-histogram-timeseries path.outline")
-        cards = page.locator("tf-histogram-loader")
+        cards, steps_shown = page.locator("tf-histogram-loader"), []
         for tag, run, steps in [
             ("hidden/output", "activations/train", 9),
             ("hidden/output", "activations/validation", 3),
             ("kernel", "train", 3),
         ]:
             card = cards.filter(has_text=tag).filter(has=page.get_by_text(run, exact=True)).first
-            card.locator("path.outline").nth(steps - 1).wait_for(state="attached")
-            assert card.locator("path.outline").count() == steps
+            steps_shown.append((card.locator("path.outline"), steps))
+        last_steps = (lines.nth(steps - 1) for lines, steps in steps_shown)
+        open_tab(page, address, "histograms&tagFilter=.", *last_steps)
+        assert [lines.count() for lines, _ in steps_shown] == [9, 3, 3]
 
-        open_tab(page, address, "custom_scalars", "tf-custom-scalar-multi-line-chart-card")
         chart = page.locator("tf-custom-scalar-multi-line-chart-card").filter(has_text="l2_norm")
+        open_tab(page, address, "custom_scalars", chart)
         page.wait_for_function(
             "card => card._seriesNames.length == 4", arg=chart.first.element_handle()
         )
@@ -65,5 +67,5 @@ def test_histograms_charts_and_findings(tmp_path):
             for phase in ("train", "validation")
         }
 
-        open_tab(page, address, "text", "tf-markdown-view p")
-        assert page.locator("tf-markdown-view p").first.inner_text() == ours.findings[0].message
+        open_tab(page, address, "text", text := page.locator("tf-markdown-view p"))
+        assert text.first.inner_text() == ours.findings[0].message

@@ -64,7 +64,8 @@ class Processes:
         _roll_calls[occasion] += 1
         key = f"keras_activations/{occasion}/{_roll_calls[occasion]}"
         board.post(f"{key}/{self.index}", "present")
-        absent, deadline = list(range(self.count)), time.monotonic() + ROLL_CALL_SECONDS
+        absent = [index for index in range(self.count) if index != self.index]
+        deadline = time.monotonic() + ROLL_CALL_SECONDS
         while (verdict := board.read(f"{key}/absent")) is None:
             is_overdue = time.monotonic() > deadline
             if is_overdue:

@@ -117,14 +117,14 @@ def one_pass(
     _run(entry, take_shares, task)
 
     low, high, gave_up = math.inf, -math.inf, False
+    all_sums, by_unit = np.zeros(row_sums.SUMS), np.zeros(nonzero.shape[1], np.int64)
     for share in range(shares):
         gave_up |= math.isnan(ranges[share, 0])
         low, high = min(low, ranges[share, 0]), max(high, ranges[share, 1])
-    for share in range(1, shares):
-        for at in range(sums.shape[1]):
-            sums[0, at] += sums[share, at]
-        for at in range(nonzero.shape[1]):
-            nonzero[0, at] += nonzero[share, at]
+        for at in range(len(all_sums)):
+            all_sums[at] += sums[share, at]
+        for at in range(len(by_unit)):
+            by_unit[at] += nonzero[share, at]
     grid, total = (0, 0), np.zeros(0, np.int64)
     if bins and not gave_up:
         grid = _grid_for(low, high, bins)
@@ -133,6 +133,6 @@ def one_pass(
             if ranges[share, 0] <= ranges[share, 1]:
                 own_grid = _grid_for(ranges[share, 0], ranges[share, 1], bins)
                 _move_counts(counts[share], own_grid, total, grid)
-    row_totals = row_sums.totals(x, units, sums[0])
+    row_totals = row_sums.totals(x, units, all_sums)
     low = math.nan if gave_up else low
-    return low, high, (grid[0], grid[1], total), row_totals, nonzero[0], nonzero[0].sum()
+    return low, high, (grid[0], grid[1], total), row_totals, by_unit, by_unit.sum()

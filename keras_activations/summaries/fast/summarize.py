@@ -14,6 +14,7 @@ from keras_activations.summaries.team import Team
 
 BY_PLANES = bit_planes.pay_here()
 _VALUES_FOR_A_SHARE = 1 << 14
+_ROWS_FOR_A_SHARE = 8  # each share keeps a count for every unit
 _ROW_PARTS = frozenset({"moments", "row_max", "row_norm", "row_kurtosis"})
 _PARTS = _ROW_PARTS | {"unit_activity", "unit_magnitude", "float16_range"}
 _ABOVE_FLOAT16_ZERO = float(
@@ -27,7 +28,7 @@ def summarize(rows: np.ndarray, needs: Needs, team: Team) -> Summary | None:
         return None
     x, units = rows.ravel(), rows.shape[1]
     of_rows, of_units = not needs.parts.isdisjoint(_ROW_PARTS), "unit_activity" in needs.parts
-    shares = min(team.size, x.size // _VALUES_FOR_A_SHARE)
+    shares = min(team.size, x.size // _VALUES_FOR_A_SHARE, len(rows) // _ROWS_FOR_A_SHARE)
     threads = (team.entry, shares) if shares > 1 else (0, 1)
     low, high, grid, row_totals, unit_nonzero, nonzero = one_pass(
         TAKE_SHARES, *threads, x, units, needs.bins, BY_PLANES, of_rows, of_units
