@@ -26,7 +26,8 @@ class Run:
     params: object  # Keras makes one dict for each call, and gives it to every callback
     epoch: int | None = None
     subscription: Any = None
-    is_off: bool = False  # another process lacks this callback
+    is_off: bool = False  # another process lacks this callback, or set it up otherwise
+    has_called_roll: bool = False
     state: Any = None  # the callback's own
 
     def moment(self, index: int) -> Moment:

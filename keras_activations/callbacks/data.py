@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from keras_activations.backends.current import tensors
+from keras_activations.backends.protocol import Terms
 from keras_activations.callbacks.base import Run
 from keras_activations.callbacks.batch_delivery import BatchDelivery, OnData
+from keras_activations.callbacks.roll_call import WHAT_IS_DUE
 from keras_activations.callbacks.watcher import Watcher
 from keras_activations.capture.interval import Moment, parse_interval
 from keras_activations.capture.layer_tree import Node
@@ -47,6 +49,11 @@ class DataCallback(BatchDelivery, Watcher):
 
     def _is_due(self, moment: Moment) -> bool:
         return self._wants_phase(moment.phase) and self._interval.is_due(moment)
+
+    def _terms(self, run: Run, first: Moment) -> Terms:
+        phases = [run.phase, "validation"] if run.phase == "train" else [run.phase]
+        wanted = [phase for phase in phases if self._wants_phase(phase)]
+        return {WHAT_IS_DUE: self._interval.schedule_from(first), "`phases`": str(wanted)}
 
     def _request(self, run: Run, chosen: Sequence[Node], tree: Sequence[Node]) -> Request:
         want = Want(values=True, explicit=self._selection.is_explicit)

@@ -73,8 +73,8 @@ class _Collector(Watcher):
             for variable, value in self._saved:
                 variable.assign(value)
 
-    def _is_missing_somewhere(self, run: Run) -> bool:
-        return False  # the processes call this function together, as they do `predict`
+    def _call_roll(self, run: Run, first: Moment) -> None:
+        """Needless: the processes call this function together, as they do `predict`."""
 
     def _is_due(self, moment: Moment) -> bool:
         return True

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from keras_activations import errors, tags
 from keras_activations.backends import current
-from keras_activations.backends.protocol import Processes, scales_loss
+from keras_activations.backends.protocol import Processes, Terms, scales_loss
 from keras_activations.callbacks.base import Run
+from keras_activations.callbacks.roll_call import WHAT_IS_DUE, WHAT_IS_WATCHED
 from keras_activations.callbacks.watcher import Watcher
 from keras_activations.capture.interval import Moment, parse_interval
 from keras_activations.capture.layer_tree import Node
-from keras_activations.capture.request import Captured, Request, Series, Want
+from keras_activations.capture.request import Captured, Request, Series, Want, fingerprint
 from keras_activations.capture.selection import Selection
 from keras_activations.capture.stand_in import Step
 from keras_activations.records import Record
@@ -105,6 +106,15 @@ class SummaryLogger(Watcher):
 
     def _gathers(self, run: Run) -> bool:
         return run.phase == "train" or self._eval_batches != 0
+
+    def _terms(self, run: Run, first: Moment) -> Terms:
+        terms = {"`eval_batches`": str(self._eval_batches)}
+        if run.phase == "train":
+            terms[WHAT_IS_DUE] = self._interval.schedule_from(first)
+        request = run.subscription.request
+        if request is not None and not run.state.processes.share_tensors:
+            terms[WHAT_IS_WATCHED] = fingerprint(request, {})  # summaries are merged by name
+        return terms
 
     def _can_wait(self, run: Run) -> bool:
         processes: Processes = run.state.processes

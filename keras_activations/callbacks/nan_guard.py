@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_activations import errors
 from keras_activations.backends import current
-from keras_activations.backends.protocol import Processes, scales_loss
+from keras_activations.backends.protocol import Processes, Terms, scales_loss
 from keras_activations.callbacks.base import Run
 from keras_activations.callbacks.watcher import Watcher
 from keras_activations.capture import structure
@@ -84,6 +84,9 @@ class NaNGuard(Watcher):
 
     def _gathers(self, run: Run) -> bool:
         return run.phase == "train"  # elsewhere, processes may have different numbers of batches
+
+    def _terms(self, run: Run, first: Moment) -> Terms:
+        return {"`action`": self._action, "`restore_weights`": str(bool(self._restore_weights))}
 
     def _request(self, run: Run, chosen: Sequence[Node], tree: Sequence[Node]) -> Request:
         want = Want(nonfinite_count=True, explicit=self._selection.is_explicit)

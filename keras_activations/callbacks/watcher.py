@@ -9,6 +9,8 @@ import keras
 
 from keras_activations import backlog, errors
 from keras_activations.backends import current
+from keras_activations.backends.protocol import Terms
+from keras_activations.callbacks import roll_call
 from keras_activations.callbacks.base import PhasedCallback, Run
 from keras_activations.capture import stand_in
 from keras_activations.capture.interval import Moment
@@ -58,6 +60,10 @@ class Watcher(PhasedCallback):
         """Whether it trades with its counterparts in other processes."""
         return False
 
+    def _terms(self, run: Run, first: Moment) -> Terms:
+        """What its counterparts in other processes must have in common with it."""
+        return {}
+
     def _can_wait(self, run: Run) -> bool:
         """Whether `_receive` leaves the model, the user's code and other processes alone."""
         return False
@@ -75,24 +81,25 @@ class Watcher(PhasedCallback):
         run.subscription = _Subscription(self, run)
         if run.phase == "validation":
             run.is_off = self._runs["train"].is_off
-        else:
-            run.is_off = self._is_missing_somewhere(run)
+        elif run.phase != "train":
+            self._call_roll(run, run.moment(0))
 
-    def _is_missing_somewhere(self, run: Run) -> bool:
-        """Going on regardless would leave the processes waiting for each other for ever."""
+    def _call_roll(self, run: Run, first: Moment) -> None:
+        run.has_called_roll = True
         processes = current.Processes(self._model)
-        if not (self._gathers(run) or processes.share_tensors):
-            return False
-        if absent := processes.absent_from(f"{type(self).__name__}/{run.phase}"):
-            self._warn_once(
-                "absent",
-                f"processes {absent} did not start this callback in time, so it stays off in phase "
-                f"{run.phase!r}. Pass the same callbacks in every process (only one writes), and "
-                "start the job anew.",
-            )
-        return bool(absent)
+        if processes.count == 1 or not (self._gathers(run) or processes.share_tensors):
+            return
+        terms = self._terms(run, first)
+        if processes.share_tensors and (request := run.subscription.request) is not None:
+            terms |= roll_call.program_terms(self._model, request)
+        if objection := roll_call.objection(processes, type(self).__name__, run.phase, terms):
+            run.is_off = True
+            self._warn_once("roll call", objection)
 
     def _before_batch(self, run: Run, index: int) -> None:
+        # Not in `_begin`: until now, a backup or another callback may have set the step count.
+        if run.phase == "train" and not run.has_called_roll:
+            self._call_roll(run, run.moment(index))
         if run.is_off:
             return
         self._finish_jobs(only_done=True)
@@ -119,7 +126,7 @@ class _Subscription:
         self._watcher, self._run = watcher, run
         self.on_host = summarizes_on_host()
         self.awaited = False
-        self._request: Request | None = None
+        self.request: Request | None = None
         self.paths: set[str] = set()
         self._layer_count = 0
         self._may_grow = False
@@ -143,7 +150,7 @@ class _Subscription:
         return self._watcher._is_due(moment)
 
     def before(self, step: Step) -> Request:
-        if self._request is None:
+        if self.request is None:
             model = step.call.model
             # On TensorFlow, Keras leaves building to the first step. If this cannot be done
             # ahead, as for a model with no `call`, `after` picks up the late layers.
@@ -154,8 +161,8 @@ class _Subscription:
             self._may_grow = not _is_built(model)
             self._resolve()
         self._watcher._before_step(self._run, step)
-        assert self._request is not None
-        return self._request
+        assert self.request is not None
+        return self.request
 
     def meanwhile(self, step: Step) -> None:
         self._watcher._await_jobs()  # in order, and never more than one step behind
@@ -198,8 +205,8 @@ class _Subscription:
         watcher = self._watcher
         tree = [] if watcher._selection.is_empty else layer_tree(watcher._model)
         self._layer_count = len(tree)
-        self._request = watcher._request(self._run, watcher._selection.resolve(tree), tree)
-        self.paths = {path for path, _, _ in self._request}
+        self.request = watcher._request(self._run, watcher._selection.resolve(tree), tree)
+        self.paths = {path for path, _, _ in self.request}
 
 
 def _is_built(model: keras.Model) -> bool:

@@ -27,6 +27,12 @@ class Interval(NamedTuple):
             return moment.index == 0 and (moment.epoch or 0) % self.every == 0
         return (moment.step if moment.phase == "train" else moment.index) % self.every == 0
 
+    def schedule_from(self, moment: Moment) -> str:
+        """Equal for runs in which the same batches are due from `moment` on."""
+        count = (moment.epoch or 0) if self.in_epochs else moment.step
+        offset = count % self.every if moment.phase == "train" else 0
+        return f"{self.every}{'ep' if self.in_epochs else 'ba'}+{offset}"
+
 
 def parse_interval(interval: int | str) -> Interval:
     parsed = None

@@ -1,6 +1,7 @@
 """What a callback asks of a step, and what it gets back."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -45,6 +46,18 @@ def combine(requests: Iterable[Request]) -> Wants:
             kinds = wants.setdefault(path, {})
             kinds[kind] = kinds[kind] | want if kind in kinds else want
     return wants
+
+
+def fingerprint(request: Request, aliases: Mapping[str, str]) -> str:
+    """Equal in processes that ask for the same work. `aliases` stand in for layers' paths."""
+    lines = []
+    for path, kind, want in request:
+        needs = want.summary or Needs()
+        functions = [function.name for function in needs.functions]
+        summary = want.summary and (sorted(needs.parts), needs.bins, functions, needs.saturation)
+        work = (aliases.get(path, path), kind, summary, want.nonfinite_count, want.values)
+        lines.append(repr(work))
+    return hashlib.sha256(repr(sorted(lines)).encode()).hexdigest()
 
 
 class Series(NamedTuple):

@@ -1,7 +1,8 @@
-"""Who counts as absent. Real processes meet in tests/system/test_distributed.py."""
+"""Who is absent, and who differs. Real processes meet in tests/system/test_distributed.py."""
 
 import collections
 import itertools
+import json
 import types
 
 import pytest
@@ -37,28 +38,43 @@ def test_a_process_that_waited_in_vain_names_only_the_absent(
     waiting, limit, start_process, monkeypatch
 ):
     monkeypatch.setattr(processes, "ROLL_CALL_SECONDS", limit)
-    board = Board({"keras_activations/train/1/0": "present"})
-    assert start_process(waiting, 3, board).absent_from("train") == [3 - waiting]
+    board = Board({"keras_activations/train/1/0": "{}"})
+    assert start_process(waiting, 3, board).call_roll("train", {}).absent == (3 - waiting,)
 
 
 def test_a_process_counts_itself_even_if_the_store_is_slow_to(start_process):
     class Slow(Board):
         def read(self, key):
-            return self.get(key) if key.endswith("absent") else None
+            return self.get(key) if key.endswith("verdict") else None
 
-    assert start_process(0, 2, Slow()).absent_from("train") == [1]
+    assert start_process(0, 2, Slow()).call_roll("train", {}).absent == (1,)
 
 
 def test_a_late_process_gets_the_same_answer_and_nobody_waits_again(start_process):
     board = Board()
-    assert start_process(0, 2, board).absent_from("train") == [1]
+    assert start_process(0, 2, board).call_roll("train", {}).absent == (1,)
     late = start_process(1, 2, board)
-    assert late.absent_from("train") == [1]
+    assert late.call_roll("train", {}).absent == (1,)
     board.clear()
-    assert late.absent_from("train") == [1]
+    assert late.call_roll("train", {}).absent == (1,)
     assert not board
+
+
+@pytest.mark.parametrize("judge", [0, 2])  # the chief, or one that waited for it in vain
+def test_terms_differ_only_between_processes_that_state_them(judge, start_process):
+    terms = [{"a": "1", "b": "1", "c": "1"}, {"a": "1", "c": "2"}, {"a": "1", "b": "1", "d": "1"}]
+    board = Board({f"keras_activations/train/1/{at}": json.dumps(terms[at]) for at in range(3)})
+    for index in (judge, 1):
+        assert start_process(index, 3, board).call_roll("train", terms[index]) == ((), ("c",))
+
+
+def test_processes_that_differed_may_agree_in_the_next_call(start_process):
+    board = Board({f"keras_activations/train/{call}/1": '{"a": "1"}' for call in (1, 2)})
+    chief = start_process(0, 2, board)
+    assert chief.call_roll("train", {"a": "2"}) == ((), ("a",))
+    assert chief.call_roll("train", {"a": "1"}) == ((), ())
 
 
 def test_a_failing_store_warns_and_counts_everyone_as_present(start_process):
     with pytest.warns(ActivationWarning, match="Assuming that all processes have this callback"):
-        assert start_process(0, 2, board=object()).absent_from("train") == []
+        assert start_process(0, 2, board=object()).call_roll("train", {}).absent == ()

@@ -110,6 +110,27 @@ def repair_multi_worker_training():
     trainer._collective_all_reduce_multi_worker = lambda strategy: False
 
 
+def fit_with_differing_arguments(model, data, rank, folder):
+    """The warnings, and how many points or batches each callback gave."""
+    import keras_activations as ka
+
+    sinks, batches = [ka.sinks.Memory() for _ in range(5)], []
+    callbacks = [
+        ka.ActivationMonitor(2, sinks=[sinks[0]]),  # a later callback shifts its due steps
+        ka.ActivationMonitor([1, "1ep"][rank], sinks=[sinks[1]], initial_step=rank),
+        ka.ActivationMonitor(1, layers=["*", "head"][rank], sinks=[sinks[2]]),
+        ka.ActivationMonitor(1, eval_batches=1 + rank, sinks=[sinks[3]]),
+        ka.NaNGuard(action=["raise", "warn"][rank], log_dir=folder),
+        ka.ActivationMonitor(1, layers=["head", "hea?"][rank], sinks=[sinks[4]]),  # the same
+        ka.DataCallback(["hidden", "head"][rank], on_data=batches.append),
+    ]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model.fit(data, validation_data=data, callbacks=callbacks, verbose=0, shuffle=False)
+    messages = [str(w.message) for w in caught if w.category is ka.ActivationWarning]
+    return messages, [len(sink.records) for sink in sinks], len(batches)
+
+
 def main(setup, rank, ports, folder, with_ours):
     os.environ["KERAS_BACKEND"] = backend = SETUPS[setup][0]
     scope, dataset = globals()[f"start_{backend}"](setup, rank, ports)
@@ -157,13 +178,14 @@ def main(setup, rank, ports, folder, with_ours):
     with contextlib.suppress(ka.NonFiniteError):
         new_model().fit(dataset(broken, Y[:16], BATCH), epochs=3, callbacks=[guard], **options)
 
-    alone = sent = None
+    differing = alone = sent = None
     if SETUPS[setup][1] > 1:
         import traffic
 
         from keras_activations.backends.protocol import processes
 
         sent = traffic.measure(scope, dataset) if setup != "model_parallel_processes" else None
+        differing = fit_with_differing_arguments(new_model(), data, rank, folder)
         processes.ROLL_CALL_SECONDS = 1
         lonely = [ka.ActivationHistogramCallback(sinks=[ka.sinks.Memory()])] * (rank == 0)
         with warnings.catch_warnings(record=True) as caught:
@@ -172,7 +194,7 @@ def main(setup, rank, ports, folder, with_ours):
             history.epoch,
             [str(w.message) for w in caught if w.category is ka.ActivationWarning],
         )
-    results = (memory.records, batches, from_metric, guard.finding, alone, sent)
+    results = (memory.records, batches, from_metric, guard.finding, differing, alone, sent)
     Path(folder, f"{rank}.pickle").write_bytes(pickle.dumps(results))
     if backend == "torch":  # or gloo's threads may abort the exit
         import torch.distributed as dist

@@ -26,7 +26,7 @@ def run_workers(setup, folder, *flags):
             with log.open("w") as output:
                 arguments = [*command, str(rank), *ports, folder, *flags]
                 workers.append(subprocess.Popen(arguments, stdout=output, stderr=output))
-        return [worker.wait(timeout=240) for worker in workers], "".join(map(Path.read_text, logs))
+        return [worker.wait(timeout=600) for worker in workers], "".join(map(Path.read_text, logs))
     finally:
         for worker in workers:
             worker.kill()
@@ -50,7 +50,7 @@ def results_of(tmp_path_factory):
 
 @pytest.mark.parametrize("setup", SETUPS)
 def test_the_global_batch_is_logged_once(setup, results_of):
-    folder, records, batches, from_metric, findings, _, _ = results_of(setup)
+    folder, records, batches, from_metric, findings, *_ = results_of(setup)
     *train, validation = records[0]
     assert not any(records[1:])
     assert len(list(folder.glob("activations/train/*"))) == 1
@@ -102,6 +102,18 @@ def test_a_callback_that_one_process_lacks_is_off_and_says_so(setup, results_of)
     (epochs, [warning]), other = results_of(setup)[-2]
     assert (epochs, other) == ([0], ([0], []))
     assert "processes [1] did not start this callback" in warning
+
+
+@pytest.mark.parametrize("setup", [name for name in SETUPS if SETUPS[name][1] > 1])
+def test_a_callback_whose_arguments_differ_is_off_and_says_so(setup, results_of):
+    (warnings, points, batches), other = results_of(setup)[-3]
+    # Only on JAX do the processes run one program, so elsewhere each may look at what it likes.
+    one_program = SETUPS[setup][0] == "jax"
+    causes = ["which steps", "which steps", "what is watched", "`eval_batches`", "`action`"]
+    for warning, cause in zip(warnings, causes + ["what is watched"] * one_program, strict=True):
+        assert f"the processes differ in {cause}" in warning and " and in " not in warning
+    assert (points, batches) == ([0, 0, 0, 0, 3], 0 if one_program else 2)
+    assert other == (warnings, [0] * 5, batches)
 
 
 def test_keras_alone_cannot_train_on_several_tensorflow_workers(tmp_path):

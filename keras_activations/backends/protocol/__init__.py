@@ -9,7 +9,7 @@ from keras_activations.backends.protocol.export import (
     Port,
     Surroundings,
 )
-from keras_activations.backends.protocol.processes import Board, Processes
+from keras_activations.backends.protocol.processes import Board, Processes, Terms
 from keras_activations.backends.protocol.step import (
     Fetch,
     SecondStep,
@@ -35,6 +35,7 @@ __all__ = [
     "StepCall",
     "Surroundings",
     "Tensors",
+    "Terms",
     "optimizers_of",
     "scales_loss",
 ]

@@ -3,7 +3,8 @@
 import collections
 import json
 import time
-from typing import Any, Protocol
+from collections.abc import Container, Iterable
+from typing import Any, NamedTuple, Protocol
 
 import keras
 
@@ -12,9 +13,18 @@ from keras_activations import errors
 # Long enough for a process that is still loading data; shorter than a collective's usual limit.
 ROLL_CALL_SECONDS = 180.0
 
+# What the processes must agree on, under names that a warning can show.
+Terms = dict[str, str]
+
+
+class Verdict(NamedTuple):
+    absent: tuple[int, ...] = ()
+    differing: tuple[str, ...] = ()  # a term that a process leaves out does not count
+
+
 _roll_calls: collections.Counter[str] = collections.Counter()
 # After a miss, the processes no longer agree on which call has which number.
-_missed: dict[str, list[int]] = {}
+_missed: dict[str, Verdict] = {}
 
 
 class Board(Protocol):
@@ -45,36 +55,48 @@ class Processes:
     def board(self) -> Board | None:
         return None
 
-    def absent_from(self, occasion: str) -> list[int]:
-        """The processes that do not call this in time. All get the same answer, even late ones."""
-        if self.count > 1 and occasion not in _missed:
-            try:
-                board = self.board()
-                absent = [] if board is None else self._call_roll(board, occasion)
-            except Exception as error:  # these stores are private, and may change
-                errors.warn(
-                    f"Assuming that all processes have this callback ({errors.describe(error)})."
-                )
-                return []
-            if absent:
-                _missed[occasion] = absent
-        return _missed.get(occasion, [])
+    def call_roll(self, occasion: str, terms: Terms) -> Verdict:
+        """All processes get the same verdict, even those that come late."""
+        if self.count == 1 or occasion in _missed:
+            return _missed.get(occasion, Verdict())
+        try:
+            board = self.board()
+            verdict = Verdict() if board is None else self._await_verdict(board, occasion, terms)
+        except Exception as error:  # these stores are private, and may change
+            errors.warn(
+                f"Assuming that all processes have this callback ({errors.describe(error)})."
+            )
+            return Verdict()
+        if verdict.absent:
+            _missed[occasion] = verdict
+        return verdict
 
-    def _call_roll(self, board: Board, occasion: str) -> list[int]:
+    def _await_verdict(self, board: Board, occasion: str, terms: Terms) -> Verdict:
         _roll_calls[occasion] += 1
         key = f"keras_activations/{occasion}/{_roll_calls[occasion]}"
-        board.post(f"{key}/{self.index}", "present")
-        absent = [index for index in range(self.count) if index != self.index]
+        board.post(f"{key}/{self.index}", json.dumps(terms))
+        answers = {self.index: terms}
         deadline = time.monotonic() + ROLL_CALL_SECONDS
-        while (verdict := board.read(f"{key}/absent")) is None:
+        while (verdict := board.read(f"{key}/verdict")) is None:
             is_overdue = time.monotonic() > deadline
-            if is_overdue:
-                absent = [index for index in absent if board.read(f"{key}/{index}") is None]
-            # The chief alone reads the list, so that the store's load grows with it only once.
-            while self.is_chief and absent and board.read(f"{key}/{absent[-1]}") is not None:
-                absent.pop()
-            if is_overdue or not absent:
-                board.post(f"{key}/absent", json.dumps(absent))
+            # Until then the chief alone reads, so that the store's load grows only linearly.
+            for index in self._not_among(answers) if self.is_chief or is_overdue else ():
+                if (answer := board.read(f"{key}/{index}")) is not None:
+                    answers[index] = json.loads(answer)
+                elif not is_overdue:
+                    break
+            if is_overdue or len(answers) == self.count:
+                found = Verdict(self._not_among(answers), _differing(answers.values()))
+                board.post(f"{key}/verdict", json.dumps(found))
             else:
                 time.sleep(0.02)
-        return list(json.loads(verdict))
+        return Verdict(*map(tuple, json.loads(verdict)))
+
+    def _not_among(self, indices: Container[int]) -> tuple[int, ...]:
+        return tuple(index for index in range(self.count) if index not in indices)
+
+
+def _differing(answers: Iterable[Terms]) -> tuple[str, ...]:
+    stated = {term for terms in answers for term in terms.items()}
+    counts = collections.Counter(name for name, _ in stated)
+    return tuple(sorted(name for name, count in counts.items() if count > 1))
