@@ -59,6 +59,8 @@ $(VENV)/.demo: setup.cfg | $(BIN)/python
 	$(BIN)/pip install -q -e ".[demo,fast]"
 	touch $@
 
+# A recent pip installs these in two thirds of the time.
 $(VENV)/.dev: setup.cfg | $(BIN)/python
-	$(BIN)/pip install -q --no-compile -e ".[dev,demo,fast,jax,torch,report,wandb,mlflow]"
+	$(BIN)/pip install -qq --upgrade pip
+	$(BIN)/pip install -qq --no-compile -e ".[dev,demo,fast,jax,torch,report,wandb,mlflow]"
 	touch $@

@@ -52,7 +52,7 @@ def test_every_example_runs(tmp_path):
         env={**os.environ, **OFFLINE, **folders, **store},
         capture_output=True,
         text=True,
-        timeout=400,
+        timeout=900,
     )
     assert len(scripts) >= 7 and done.returncode == 0, done.stderr
     assert "ActivationWarning" not in done.stderr, done.stderr

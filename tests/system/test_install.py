@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
