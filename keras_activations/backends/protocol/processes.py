@@ -57,8 +57,8 @@ class Processes:
 
     def call_roll(self, occasion: str, terms: Terms) -> Verdict:
         """All processes get the same verdict, even those that come late."""
-        if self.count == 1 or occasion in _missed:
-            return _missed.get(occasion, Verdict())
+        if occasion in _missed:
+            return _missed[occasion]
         try:
             board = self.board()
             verdict = Verdict() if board is None else self._await_verdict(board, occasion, terms)
