@@ -75,10 +75,8 @@ class Reading:
     notes: Notes = field(default_factory=Notes)
 
     def share_of(self, request: Request, lost: frozenset[Want]) -> Captured:
-        captured, wants = (
-            Captured(lost=lost),
-            request.wants,
-        )
+        captured = Captured(lost=lost)
+        wants = request.wants.keys() - lost if lost else request.wants
         by_form: dict[str, dict[Series, Any]] = {
             "summary": captured.summaries,
             "nonfinite_count": captured.nonfinite_counts,
@@ -86,7 +84,7 @@ class Reading:
             "number": captured.numbers,
         }
         for (want, series), result in self.results.items():
-            if want in wants and want not in lost:
+            if want in wants:
                 by_form[want.form][series] = result
         return captured
 
@@ -96,33 +94,33 @@ def read(replicas: Sequence[Sequence[Export]]) -> Reading:
     manifests = [label for sent in replicas for label, _ in sent if isinstance(label, Manifest)]
     first = manifests[0]
     notes = replace(first.notes, absent={}, failures={})
-    parts: dict[Key, list[Any]] = collections.defaultdict(list)
-    bins: dict[Key, int] = {}
+    parts: dict[Key, list[Any]] = {}
     for manifest, exports in zip(manifests, replicas, strict=True):
         results, overflowed = _results_by_piece(exports)
         notes.absent |= manifest.notes.absent
         notes.failures |= manifest.notes.failures
         for key, pieces in manifest.pieces.items():
-            found: list[Any] = [piece.ready for piece in pieces if piece.ready is not None]
-            found += [result for piece in pieces for result in results.get(piece, ())]
-            if not overflowed.isdisjoint(pieces):
+            found: list[Any] = []
+            for piece in pieces:
+                found += results.get(piece, ()) if piece.ready is None else [piece.ready]
+            if overflowed and not overflowed.isdisjoint(pieces):
                 notes.absent[key[0]] = Absence("its loop gave more than XLA had room for this once")
-            elif found and key not in manifest.incomplete:
-                parts[key] += [join_iterations(found)] if key[0].form == "values" else found
-                bins[key] = manifest.needs[key[0]].bins
+            elif found and not (manifest.incomplete and key in manifest.incomplete):
+                is_values = key[0].form == "values"
+                parts.setdefault(key, []).extend([join_iterations(found)] if is_values else found)
     for key, reason in first.reasons_for_absence.items():
         if key not in parts:
             notes.absent.setdefault(key[0], Absence(reason))
-    joined = {key: _join(key[0], found, bins[key]) for key, found in parts.items()}
+    joined = {key: _join(key[0], found, first.needs) for key, found in parts.items()}
     for key in first.absent_if_zero & joined.keys():
         if joined[key].finite == joined[key].size and not (joined[key].low or joined[key].high):
             del joined[key]
     return Reading(joined, notes)
 
 
-def _join(want: Want, parts: list[Any], bins: int) -> Any:
+def _join(want: Want, parts: list[Any], needs: Mapping[Want, Needs]) -> Any:
     if want.form == "summary":
-        return merge(parts, bins)
+        return parts[0] if len(parts) == 1 and parts[0].size else merge(parts, needs[want].bins)
     return join_replicas(parts) if want.form == "values" else sum(parts)
 
 

@@ -1,6 +1,7 @@
 """The ways of turning a tensor into a summary. Each has a half in the step and one on the host."""
 
 import functools
+import math
 import os
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from keras_activations.capture.layout import Layout
 from keras_activations.capture.manifest import Piece, Pieces, Result
 from keras_activations.summaries import host, reduce
 from keras_activations.summaries.needs import Needs
+
+_VALUES_FOR_AN_EXPORT = 1 << 13  # a smaller tensor is quicker to copy than to send by itself
 
 
 class Reducer:
@@ -83,6 +86,7 @@ class HostReducer(Reducer):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
         self._waiting: set[Piece] = set()
+        self._small: dict[Hashable, list[tuple[Piece, Tensor]]] = {}  # those that are alike
 
     def summarize(self, x: Tensor, needs: Needs, layout: Layout, repeats: int | None) -> Piece:
         if needs.functions or self._trace.place() is not Place.TOP:
@@ -92,8 +96,12 @@ class HostReducer(Reducer):
         if view is not None and (mask is None or mask_view is not None):
             # Now, while it is in the cache and before it is changed in place.
             piece.ready = host.summarize(view, needs, layout.axis, mask_view, tensors.team())
+            return piece
+        self._waiting.add(piece)
+        if mask is None and layout.axis == -1 and _is_small(x):
+            likeness = tuple(x.shape), tensors.dtype(x), tensors.device(x)
+            self._small.setdefault(likeness, []).append((piece, x))
         else:
-            self._waiting.add(piece)
             self._trace.send(_Whole([piece], layout.axis), [x] if mask is None else [x, mask])
         return piece
 
@@ -101,6 +109,18 @@ class HostReducer(Reducer):
         if piece in self._waiting and not needs.functions:
             piece.needs |= needs
         return super().extend(piece, needs)
+
+    def finish(self) -> None:
+        small, self._small = self._small, {}
+        for alike in small.values():
+            pieces, arrays = zip(*alike, strict=True)
+            self._trace.send(_Stack(pieces), [tensors.stack(arrays)])
+        super().finish()
+
+
+def _is_small(x: Tensor) -> bool:
+    sizes = tuple(x.shape)
+    return None not in sizes and math.prod(sizes) <= _VALUES_FOR_AN_EXPORT
 
 
 class DeviceReducer(Reducer):
@@ -158,3 +178,14 @@ class _Whole(Pieces):
         x, *rest = arrays
         mask = next((mask for mask in rest if masks.fits(mask.shape, x.shape, self.axis)), None)
         yield host.Job(x, self.pieces[0].needs, self.axis, mask)
+
+
+@dataclass(eq=False)
+class _Stack(Pieces):
+    """Tensors of one shape, along a new first axis."""
+
+    pieces: Sequence[Piece]
+
+    def results(self, arrays: list[np.ndarray]) -> Iterator[Result]:
+        for at, piece in enumerate(self.pieces):
+            yield host.Job(arrays[0][at, ...], piece.needs)

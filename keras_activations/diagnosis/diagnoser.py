@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
+
 from keras_activations import kinds
 from keras_activations.diagnosis import causes, heads, rules
 from keras_activations.diagnosis.attention import Attention
@@ -52,7 +54,9 @@ class Diagnoser:
         """One step's tensors, in execution order. Returns what is to be reported now."""
         evidence, self._step = self.evidence, step
         self._note_predictions(tensors, predictions)
-        starts_at_zero = any(not w.values.any() for w in evidence.first_weights.values())
+        weights = evidence.first_weights.values()
+        has_gradients = any(seen.kind.is_gradient for seen in tensors)
+        starts_at_zero = has_gradients and not all(np.count_nonzero(w.values) for w in weights)
         self._waiting += self._symptoms.examine(step, tensors, scaled_loss, starts_at_zero)
         evidence.has_symptoms |= any(f.kind in _OF_UNITS for f in self._waiting)
         evidence.has_exploded |= any(f.kind == "exploding" for f in self._waiting)

@@ -87,19 +87,18 @@ class Symptoms:
         self, step: int, inputs: list[Observation], outputs: list[Observation]
     ) -> Iterator[Fault | None]:
         profile: dict[str, tuple[Observation, float]] = {}
-        blocked = follows_death = False
-        dead = {finding.path for finding in self._found if finding.kind == "dead"}
+        blocked = is_explained = False
+        faulty = {finding.path for finding in self._found if finding.kind not in CERTAIN_KINDS}
         for seen in outputs:
             if seen.summary.finite < seen.summary.size:
                 break  # what follows says nothing about sizes or units
             if seen.path in profile:  # a layer's activation belongs to its first output
                 continue
+            is_explained |= seen.path in faulty  # as is all that follows
             if seen.facts.activation in rules.RECTIFIERS and "unit_nonzero" in seen.summary.totals:
                 silence = rules.extend_silence(self._silence.get(seen.path), seen, step)
                 self._silence[seen.path], self._rectifiers[seen.path] = silence, seen
-                # Death after the first dead layer is explained by that one.
-                follows_death |= seen.path in dead
-                yield None if follows_death else rules.dead(seen, silence)
+                yield None if is_explained else rules.dead(seen, silence)
                 blocked = blocked or _is_nearly_silent(seen)
             elif _can_saturate(seen.facts):
                 streak = rules.extend_saturation(self._saturation.get(seen.path), seen, step)

@@ -1,6 +1,7 @@
 """Records as TensorBoard events, and back."""
 
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -74,12 +75,13 @@ def is_restart(event: Any) -> bool:
 
 
 def to_event(record: Record) -> Any:
-    event = event_pb2.Event(wall_time=record.wall_time, step=record.step)
-    add = event.summary.value.add
-    for tag, value in record.scalars.items():
-        add(tag=tag, simple_value=value)
-    for tag, histogram in record.histograms.items():
-        _set_histogram(add(tag=tag), histogram)
+    event = event_pb2.Event.FromString(_blank(tuple(record.scalars), tuple(record.histograms)))
+    event.wall_time, event.step = record.wall_time, record.step
+    add, values = event.summary.value.add, iter(event.summary.value)
+    for number, value in zip(record.scalars.values(), values, strict=False):
+        value.simple_value = number
+    for histogram, value in zip(record.histograms.values(), values, strict=False):
+        _set_buckets(value.tensor, histogram)
     for tag, vector in record.vectors.items():
         _set_vector(add(tag=tag), vector)
     for finding in record.findings:
@@ -95,17 +97,27 @@ def to_event(record: Record) -> Any:
     return event
 
 
-def _set_histogram(value: Any, histogram: Histogram) -> None:
+@functools.lru_cache(maxsize=16)  # step after step has the same tags
+def _blank(scalar_tags: tuple[str, ...], histogram_tags: tuple[str, ...]) -> bytes:
+    """An event that lacks only its numbers. Parsing it is far quicker than building it."""
+    event = event_pb2.Event()
+    for tag in scalar_tags:
+        event.summary.value.add(tag=tag)
+    for tag in histogram_tags:
+        value = event.summary.value.add(tag=tag)
+        value.metadata.plugin_data.plugin_name = HISTOGRAM_PLUGIN
+        value.tensor.dtype = types_pb2.DT_DOUBLE
+        value.tensor.tensor_shape.dim.add()
+        value.tensor.tensor_shape.dim.add(size=3)
+    return bytes(event.SerializeToString())
+
+
+def _set_buckets(tensor: Any, histogram: Histogram) -> None:
     buckets = np.empty((len(histogram.counts), 3), "<f8")
     buckets[:, 0] = histogram.edges[:-1]
     buckets[:, 1] = histogram.edges[1:]
     buckets[:, 2] = histogram.counts
-    value.metadata.plugin_data.plugin_name = HISTOGRAM_PLUGIN
-    tensor = value.tensor
-    tensor.dtype = types_pb2.DT_DOUBLE
-    tensor.tensor_shape.dim.add(size=len(buckets))
-    tensor.tensor_shape.dim.add(size=3)
-    tensor.tensor_content = buckets.tobytes()
+    tensor.tensor_shape.dim[0].size, tensor.tensor_content = len(buckets), buckets.tobytes()
 
 
 def _set_vector(value: Any, vector: np.ndarray) -> None:

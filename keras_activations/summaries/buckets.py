@@ -17,8 +17,6 @@ TAIL, BULK_OF_RANGE = 0.0075, 1 / 8
 
 # The quantiles that are checked. The offset keeps them out of the gap between two values.
 _FRACTIONS = np.arange(3, 398) / 400 - 1e-12
-_PLACES = np.arange(len(_FRACTIONS))
-_BEFORE, _AFTER = np.maximum(_PLACES - 1, 0), np.minimum(_PLACES + 1, _PLACES[-1])
 _LOWER_QUARTILE, _UPPER_QUARTILE = 97, 297
 _FAR_OUT = np.array([1e-3, 1e-4, 1e-5])  # a long tail gets an edge at each of these shares
 _GOAL_ONCE_UNEVEN = 0.6  # of the allowed error
@@ -53,11 +51,11 @@ def choose(
             under = take(below, count_up_to(highs, edges))
             bucket = count_up_to(under[1:], ranks)
             error = (spread_evenly(ranks, bucket, edges, edges[1:], under) - truth) / allowed
-            worst = np.abs(error).max()
+            worst = largest_size(error)
             if not worst > goal:
                 break
             goal = _GOAL_ONCE_UNEVEN
-            needed = edges[1:-1][under[2:] > under[:-2]]  # neighbouring empty buckets become one
+            needed = kept(edges[1:-1], under[2:] > under[:-2])  # empty neighbours become one
             cuts = _cuts(edges, bucket, error, left, right, bins - 1 - len(needed))
             if not len(cuts):
                 break
@@ -80,6 +78,21 @@ def joined(some: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 def take(values: np.ndarray, at: np.ndarray) -> np.ndarray:
     return values[at]
+
+
+def largest_size(values: np.ndarray) -> float:
+    """NaN if any value is."""
+    return float(np.abs(values).max())
+
+
+def peaks(values: np.ndarray, least: float) -> np.ndarray:
+    """The places of those that are above `least` in size, and no smaller than their neighbours."""
+    size = np.abs(np.concatenate(([0], values, [0])))
+    return np.flatnonzero((size[1:-1] > least) & (size[1:-1] >= np.maximum(size[:-2], size[2:])))
+
+
+def kept(values: np.ndarray, flags: np.ndarray) -> np.ndarray:
+    return values[flags]
 
 
 def running_total(counts: np.ndarray) -> np.ndarray:
@@ -147,8 +160,8 @@ def _even_edges(low: float, high: float, bins: int) -> np.ndarray:
 
 def _usable(edges: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
     """Those that lie inside the range and cut no cell."""
-    edges = edges[(edges > lows[0]) & (edges < highs[-1])]
-    return edges[lows[count_up_to(highs, edges)] >= edges]
+    edges = kept(edges, (edges > lows[0]) & (edges < highs[-1]))
+    return kept(edges, take(lows, count_up_to(highs, edges)) >= edges)
 
 
 def _cuts(
@@ -160,20 +173,18 @@ def _cuts(
     most: int,
 ) -> np.ndarray:
     """For each of the buckets that are furthest off: an end of its worst quantile's cell."""
-    size, worst, cuts = np.abs(error), np.zeros(len(edges)), np.zeros(len(edges))
-    beside = np.maximum(take(size, _BEFORE), take(size, _AFTER))
-    is_peak = (size > _GOAL_ONCE_UNEVEN) & (size >= beside)
-    for at in _PLACES[is_peak]:
-        own = bucket[at]
+    worst, cuts = np.zeros(len(edges)), np.zeros(len(edges))
+    for at in peaks(error, _GOAL_ONCE_UNEVEN):
+        own, size = bucket[at], abs(error[at])
         can_left, can_right = left[at] > edges[own], right[at] < edges[own + 1]
-        if size[at] > worst[own] and (can_left or can_right):
-            worst[own] = size[at]
+        if size > worst[own] and (can_left or can_right):
+            worst[own] = size
             cuts[own] = right[at] if can_right and (error[at] > 0 or not can_left) else left[at]
     # Those that miss the bound come first, so that the others take no edge that they will need.
-    least, chosen = 1.0 if worst.max() > 1 else 0.0, np.zeros(len(edges), np.bool_)
-    for _ in range(most):
-        own = worst.argmax()
-        if worst[own] <= least:
-            break
-        chosen[own], worst[own] = True, 0
-    return cuts[chosen]
+    chosen = worst > (1.0 if largest_size(worst) > 1 else 0.0)
+    if chosen.sum() > most:
+        chosen[:] = False
+        for _ in range(most):
+            own = worst.argmax()
+            chosen[own], worst[own] = True, 0
+    return kept(cuts, chosen)

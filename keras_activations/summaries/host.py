@@ -20,6 +20,8 @@ _VALUES_FOR_A_THREAD = 1 << 18
 _THREADS = min(cores(), 4)
 _helpers = ThreadPoolExecutor(max(_THREADS - 1, 1), thread_name_prefix="keras-activations-kernel")
 
+Task = tuple[np.ndarray, Needs]  # a job's rows, or some of them
+
 
 class Job(NamedTuple):
     values: np.ndarray
@@ -28,7 +30,7 @@ class Job(NamedTuple):
     mask: np.ndarray | None = None  # over the leading axes; False marks padding
 
 
-def _kernel() -> Callable[[np.ndarray, Needs, Team], Summary | None] | None:
+def _kernel() -> Callable[[Sequence[Task], Team], list[Summary | None]] | None:
     kernels = fast.loader().kernels()
     return kernels and kernels.summarize
 
@@ -47,18 +49,19 @@ def summarize(
 ) -> Summary:
     """`team`: threads to use in place of our own."""
     job = Job(values, needs, axis, mask)
-    return summarize_all([job])[0] if team is None else _summarize_rows(_rows(job), needs, team)
+    return summarize_all([job])[0] if team is None else _summarize([(_rows(job), needs)], team)[0]
 
 
 def summarize_all(jobs: Sequence[Job]) -> list[Summary]:
     size = sum(job.values.size for job in jobs)
     threads = min(_THREADS, size // _VALUES_FOR_A_THREAD)
     if threads < 2 or _kernel() is None or any(job.needs.functions for job in jobs):
-        return [_summarize_rows(_rows(job), job.needs) for job in jobs]
+        return _summarize([(_rows(job), job.needs) for job in jobs])
     shares = _equal_shares(jobs, size, threads)
 
     def work(share: list[tuple[int, np.ndarray]]) -> list[tuple[int, Summary]]:
-        return [(at, _summarize_rows(rows, jobs[at].needs)) for at, rows in share]
+        summaries = _summarize([(rows, jobs[at].needs) for at, rows in share])
+        return [(at, summary) for (at, _), summary in zip(share, summaries, strict=True)]
 
     others = [backlog.submit(_helpers, functools.partial(work, share)) for share in shares[1:]]
     parts: list[list[Summary]] = [[] for _ in jobs]
@@ -92,12 +95,15 @@ def _rows(job: Job) -> np.ndarray:
     return rows if kept is None else rows[kept]
 
 
-def _summarize_rows(rows: np.ndarray, needs: Needs, team: Team = ALONE) -> Summary:
+def _summarize(tasks: Sequence[Task], team: Team = ALONE) -> list[Summary]:
+    kernel = _kernel()
+    found = kernel(tasks, team) if kernel else [None] * len(tasks)
+    return [summary or _otherwise(*task, team) for task, summary in zip(tasks, found, strict=True)]
+
+
+def _otherwise(rows: np.ndarray, needs: Needs, team: Team) -> Summary:
     if rows.size > reduce.VALUES_IN_A_PIECE and len(rows) > 1:
-        halves = np.array_split(rows, 2)
-        return merge([_summarize_rows(half, needs, team) for half in halves], needs.bins)
-    kernel = _kernel() if rows.size <= reduce.VALUES_IN_A_PIECE else None
-    if kernel is not None and (summary := kernel(rows, needs, team)) is not None:
-        return summary
+        halves = [(half, needs) for half in np.array_split(rows, 2)]
+        return merge(_summarize(halves, team), needs.bins)
     with np.errstate(all="ignore"):
         return reduce.unpack(*reduce.reduce(_NUMPY, rows, None, needs))[0]

@@ -32,6 +32,13 @@ class Summary:
     # Numbers, or one number for each unit. They merge by adding, except the units' extremes.
     totals: dict[str, Any] = field(default_factory=dict)
     grid: Grid | None = None
+    # The histogram for some number of bins, where the kernel has chosen its buckets already.
+    chosen: tuple[int, Histogram] | None = field(default=None, compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the histogram: what is sent to another process is merged there."""
+        numbers = self.size, self.finite, self.low, self.high, self.mean, self.squared_deviations
+        return Summary, (*numbers, self.totals, self.grid)
 
     def for_functions(self, functions: Sequence[RowFunction]) -> "Summary":
         """With the totals of one callback's functions under their shared keys."""
@@ -41,6 +48,8 @@ class Summary:
     def histogram(self, bins: int) -> Histogram | None:
         if self.grid is None:
             return None
+        if self.chosen is not None and self.chosen[0] == bins:
+            return self.chosen[1]
         if bins == 1 or self.low == self.high:
             return Histogram(np.array([self.low, self.high]), self.grid.counts.sum(keepdims=True))
         return Histogram(*_chooser()(*self.grid, self.low, self.high, bins))

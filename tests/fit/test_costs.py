@@ -54,10 +54,8 @@ def test_on_an_accelerator_only_summaries_cross_in_one_transfer(
 
 
 def test_a_tensor_between_two_layers_is_summarized_once(monkeypatch):
-    shapes, summarize = [], host._summarize_rows
-    monkeypatch.setattr(
-        host, "_summarize_rows", lambda x, *rest: shapes.append(x.shape) or summarize(x, *rest)
-    )
+    shapes, rows = [], host._rows
+    monkeypatch.setattr(host, "_rows", lambda job: shapes.append(job.values.shape) or rows(job))
     inner = keras.Sequential([layers.Dense(5), layers.Dense(6)])
     model = sequential((4,), inner, layers.Dense(1))
     fit(model, normal(3, 4), normal(3, 1), ka.ActivationMonitor(), ka.ActivationHistogramCallback())
@@ -126,8 +124,8 @@ def test_the_kernel_runs_on_torchs_own_threads_and_leaves_the_weights_alone(requ
 
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(3)
-    shares, one_pass = [], summarize.one_pass
-    monkeypatch.setattr(summarize, "one_pass", lambda *a: shares.append(a[2]) or one_pass(*a))
+    shares, several = [], summarize.several
+    monkeypatch.setattr(summarize, "several", lambda *a: shares.append(a[2]) or several(*a))
     plain, watched, x = mlp(), mlp(), normal(2 * 10_001, 4)
     watched.set_weights(plain.get_weights())
     hidden, _ = mlp_values(plain.get_weights(), x[:10_001])

@@ -91,7 +91,10 @@ class KerasCall(protocol.KerasCall):
         return (result, self._state), sum(sizes)
 
     def result(self) -> Any:
-        return super().result(), self._state
+        result = super().result(), self._state
+        # Or the thread that reads this step would be left to free them, which holds it up.
+        self._args = self._state = ()
+        return result
 
     @staticmethod
     def forward_step(model: keras.Model, training: bool) -> Function:

@@ -45,22 +45,43 @@ def take(values: Array, at: Array) -> Array:
     return found
 
 
+def largest_size(values: Array) -> float:
+    bits, largest = values.view(np.int64), 0  # sizes order as their bits do, with NaN on top
+    for at in range(len(bits)):
+        largest = max(largest, bits[at] & 0x7FFFFFFFFFFFFFFF)
+    return np.int64(largest).view(np.float64)
+
+
+def peaks(values: Array, least: float) -> Array:
+    found, count = np.empty(len(values), np.int64), 0
+    before, size = 0.0, abs(values[0])
+    for at in range(len(values)):
+        after = abs(values[uint64(at + 1)]) if at + 1 < len(values) else 0.0
+        found[uint64(count)] = at
+        count += (size > least) & (size >= before) & (size >= after)
+        before, size = size, after
+    return found[:count]
+
+
+def kept(values: Array, flags: Array) -> Array:
+    found, count = np.empty(len(values)), 0
+    for at in range(len(values)):
+        found[uint64(count)] = values[at]
+        count += flags[at]
+    return found[:count]
+
+
 def spread_evenly(ranks: Array, at: Array, lows: Array, highs: Array, below: Array) -> Array:
-    found, start = np.empty(len(at)), 0
-    while start < len(at):  # the ranks of one cell at a time, in a loop that is vectorized
-        cell, stop = at[start], start + 1
-        while stop < len(at) and at[stop] == cell:
-            stop += 1
-        low, width = lows[cell], highs[cell] - lows[cell]
-        under, count = below[cell], below[cell + 1] - below[cell]
-        for place in range(uint64(start), uint64(stop)):
-            found[place] = low + width * ((ranks[place] - under) / count)
-        start = stop
+    found, above = np.empty(len(at)), below[1:]
+    for place in range(len(at)):
+        cell = uint64(at[place])
+        share = (ranks[place] - below[cell]) / (above[cell] - below[cell])
+        found[place] = lows[cell] + (highs[cell] - lows[cell]) * share
     return found
 
 
 # Numba's own sorting and searching take ten seconds to compile, and its indexing is slow.
-_LOOPS = (count_up_to, joined, running_total, take, spread_evenly)
+_LOOPS = (count_up_to, joined, running_total, take, largest_size, peaks, kept, spread_evenly)
 _AS_LOOPS = {function.__name__: function for function in _LOOPS}
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import boolean, float64, int64, types, uint32, uintp
+from numba import boolean, float64, int64, types, uint32
 
 from keras_activations.summaries.fast import counting, openmp
 from keras_activations.summaries.fast import rows as row_sums
@@ -12,7 +12,7 @@ from keras_activations.summaries.fast.compiling import (
     CACHED_VALUES,
     VALUES,
     Array,
-    kernel,
+    loop,
     thread_work,
 )
 from keras_activations.summaries.fast.kernels import add_by_unit, add_nonzero, new_tile, value_range
@@ -67,7 +67,7 @@ def _take_shares(data: Any) -> None:
 TAKE_SHARES = _take_shares.address
 
 
-@kernel(uintp, uintp, int64, *_ARGUMENTS)
+@loop
 def one_pass(
     take_shares: int,
     entry: int,
@@ -77,8 +77,8 @@ def one_pass(
     table: tuple[int, int, int],
     of_rows: bool,
     of_units: bool,
-) -> tuple[float, float, tuple[Array, Array, Array], tuple[float, ...], Array, int]:
-    """The range, the grid, `rows.totals`, and the nonzero values of each unit and of all.
+) -> tuple[float, float, tuple[Array, Array, Array], tuple[float, ...], Array]:
+    """The range, the grid, `rows.totals`, and the nonzero values of each unit, if asked for.
 
     It gives up, with NaN for a range, at a value that is not finite or too large. `take_shares` is
     `TAKE_SHARES`: cached code can hold no address. `table` is the length, `widest_shift` and
@@ -115,4 +115,4 @@ def one_pass(
         grid = counting.to_grid(counts[0], first, last, shift)
     row_totals = row_sums.totals(x, units, all_sums)
     low = math.nan if gave_up else low
-    return low, high, grid, row_totals, by_unit, by_unit.sum()
+    return low, high, grid, row_totals, by_unit[: units * of_units]
