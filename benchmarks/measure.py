@@ -25,6 +25,8 @@ NEVER = 10**9
 DEFAULT_INTERVAL = 25
 SPARSE = "monitor, default interval"
 ATTENTION = "monitor with attention"
+LOADER, NO_KERNELS = fast.loader, fast.Loader()
+NO_KERNELS.is_usable = False
 OURS: dict[str, Callable[[str], list[Any]]] = {
     "control": lambda _: [],
     "not due": lambda at: [ka.ActivationMonitor(NEVER, log_dir=at)],
@@ -36,7 +38,7 @@ OURS: dict[str, Callable[[str], list[Any]]] = {
     ],
     "DataCallback": lambda _: [ka.DataCallback()],
     "NaNGuard": lambda at: [ka.NaNGuard(log_dir=at)],
-    "histograms, in-graph": lambda at: [ka.ActivationHistogramCallback(log_dir=at)],
+    "monitor, no Numba": lambda at: [ka.ActivationMonitor(1, log_dir=at)],
     "monitor, in-graph": lambda at: [ka.ActivationMonitor(1, log_dir=at)],
 }
 RECIPES = {
@@ -46,7 +48,7 @@ RECIPES = {
 
 
 # These have no goal and are slow, so they get a third of the rounds.
-FOR_COMPARISON = {"NaNGuard", "histograms, in-graph", "monitor, in-graph", *RECIPES}
+FOR_COMPARISON = {"NaNGuard", "monitor, in-graph", *RECIPES}
 
 
 class Stopwatch(keras.callbacks.Callback):
@@ -121,6 +123,7 @@ def our_callbacks(name: str, folder: str) -> list[Any]:
 
 def choose_path(name: str) -> None:
     os.environ["KERAS_ACTIVATIONS_IN_GRAPH"] = str(int("in-graph" in name))
+    fast.loader = (lambda: NO_KERNELS) if "no Numba" in name else LOADER
 
 
 def start_up(work: Workload, name: str, folder: str) -> dict[str, float]:

@@ -14,7 +14,8 @@ from keras_activations.backends.protocol.tensors import Unpack
 from keras_activations.capture import masks
 from keras_activations.capture.layout import Layout
 from keras_activations.capture.manifest import Piece, Pieces, Result
-from keras_activations.summaries import host, reduce
+from keras_activations.capture.structure import shape_of
+from keras_activations.summaries import fast, host, reduce
 from keras_activations.summaries.needs import Needs
 
 _VALUES_FOR_AN_EXPORT = 1 << 13  # a smaller tensor is quicker to copy than to send by itself
@@ -81,7 +82,7 @@ class Reducer:
 
 
 class HostReducer(Reducer):
-    """Hands whole tensors to the fused kernel, where they lie in host memory anyway."""
+    """Leaves whole tensors to `summaries/host.py`, where they lie in host memory anyway."""
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
@@ -98,8 +99,8 @@ class HostReducer(Reducer):
             piece.ready = host.summarize(view, needs, layout.axis, mask_view, tensors.team())
             return piece
         self._waiting.add(piece)
-        if mask is None and layout.axis == -1 and _is_small(x):
-            likeness = tuple(x.shape), tensors.dtype(x), tensors.device(x)
+        if mask is None and layout.axis == -1 and tensors.dtype(x) == "float32" and _is_small(x):
+            likeness = shape_of(x), tensors.device(x)
             self._small.setdefault(likeness, []).append((piece, x))
         else:
             self._trace.send(_Whole([piece], layout.axis), [x] if mask is None else [x, mask])
@@ -119,8 +120,9 @@ class HostReducer(Reducer):
 
 
 def _is_small(x: Tensor) -> bool:
-    sizes = tuple(x.shape)
-    return None not in sizes and math.prod(sizes) <= _VALUES_FOR_AN_EXPORT
+    """Only sizes that are known while tracing are sure to fit together when the step runs."""
+    sizes = shape_of(x)
+    return bool(sizes) and all(sizes) and math.prod(sizes) <= _VALUES_FOR_AN_EXPORT
 
 
 class DeviceReducer(Reducer):
@@ -143,7 +145,8 @@ def best_reducer() -> type[Reducer]:
     is_forced = os.environ.get("KERAS_ACTIVATIONS_IN_GRAPH", "0") not in ("", "0")
     if is_forced or not tensors.on_cpu():
         return DeviceReducer
-    return HostReducer if host.has_kernel() else Reducer
+    fast.loader().kernels()  # now, so that no step waits for them to load
+    return HostReducer
 
 
 @dataclass(eq=False)
@@ -187,5 +190,5 @@ class _Stack(Pieces):
     pieces: Sequence[Piece]
 
     def results(self, arrays: list[np.ndarray]) -> Iterator[Result]:
-        for at, piece in enumerate(self.pieces):
-            yield host.Job(arrays[0][at, ...], piece.needs)
+        for x, piece in zip(arrays[0], self.pieces, strict=True):
+            yield host.Job(x, piece.needs)

@@ -34,7 +34,21 @@ def table_for(dtype: str, bins: int) -> Table:
     return Table(bins, f"int{size}", 1 << (size - mantissa + bits), mantissa - bits, 1 << bits)
 
 
-# Numba compiles this one as well.
+# Numba compiles the next three as well.
+def key(value: float) -> int:
+    """Of a float32."""
+    bits = int(np.int64(np.float32(value).view(np.int32)))
+    return -(bits & 0x7FFFFFFF) if bits < 0 else bits
+
+
+def shift_for(low: int, high: int, widest_shift: int, enough: int) -> int:
+    """For the keys of a range's ends. It only grows with the range."""
+    shift = widest_shift
+    while shift and (high - low) >> (shift - 1) < enough:
+        shift -= 1
+    return shift
+
+
 def float32_values(keys: np.ndarray) -> np.ndarray:
     """In float64, and not by a cast, which some threads are set to flush to zero."""
     size = np.abs(keys)

@@ -86,30 +86,35 @@ def _shift(t: Rows, first: Any, last: Any, table: cells.Table) -> Any:
     return t.ops.cast(t.clip(exponent, 0, table.widest_shift), t.ops.dtype(first))
 
 
-def _in_order(table: np.ndarray, first: int, last: int, finite: int) -> np.ndarray:
-    """The counts of the cells from `first` to `last`."""
-    at, length = first % len(table), last - first + 1
-    counts = np.concatenate((table[at : at + length], table[: max(at + length - len(table), 0)]))
-    # What is missing is zeros, or subnormals that the hardware took for zero.
-    counts[min(max(0, first), last) - first] += finite - int(counts.sum(dtype=counts.dtype))
-    return counts
-
-
 def read(words: np.ndarray, layout: Layout, wide: bool, finite: int) -> Grid:
     """From the words that `count` gave, for a tensor with this many finite values, not none."""
     table = layout.table
     header = 3 * np.dtype(table.key).itemsize // 4
     shift, first, last = words[:header].view(table.key).tolist()
-    if layout.kept_edges:
-        inner, below = thinning.read(words[header:], table, first, layout.kept_edges, finite)
-        edges = np.concatenate(([first], inner.clip(first, last + 1), [last + 1]))
-        counts = np.diff(below, prepend=0, append=finite)
-        used = counts.nonzero()[0]
-        ends = np.concatenate((edges[used], edges[used + 1]))
-    else:
+    if not layout.kept_edges:
         counts = words[header:].view(np.int64 if wide else np.int32)
-        counts = _in_order(counts[: table.length], first, last, finite)
-        used = (counts != 0).nonzero()[0]
-        ends = np.concatenate((used + first, used + (first + 1)))
-    values = cells.values(ends << shift, table)
-    return Grid(values[: len(used)], values[len(used) :], counts[used].astype(np.int64))
+        return grid_of(counts[: table.length], table, shift, first, last, finite)
+    inner, below = thinning.read(words[header:], table, first, layout.kept_edges, finite)
+    edges = np.concatenate(([first], inner.clip(first, last + 1), [last + 1]))
+    counts = np.diff(below, prepend=0, append=finite)
+    used = counts.nonzero()[0]
+    return _grid(edges[used], edges[used + 1], counts[used], table, shift)
+
+
+def grid_of(
+    counted: np.ndarray, table: cells.Table, shift: int, first: int, last: int, finite: int
+) -> Grid:
+    """From a whole table, whose cells from `first` to `last` are in use."""
+    at, length = first % table.length, last - first + 1
+    counts = np.concatenate(
+        (counted[at : at + length], counted[: max(at + length - table.length, 0)])
+    )
+    # What is missing is zeros, or subnormals that the hardware took for zero.
+    counts[min(max(0, first), last) - first] += finite - int(counts.sum(dtype=counts.dtype))
+    used = (counts != 0).nonzero()[0]
+    return _grid(used + first, used + (first + 1), counts[used], table, shift)
+
+
+def _grid(starts: Any, stops: Any, counts: np.ndarray, table: cells.Table, shift: int) -> Grid:
+    values = cells.values(np.concatenate((starts, stops)) << shift, table)
+    return Grid(values[: len(counts)], values[len(counts) :], counts.astype(np.int64))

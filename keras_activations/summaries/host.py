@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_activations import backlog
-from keras_activations.summaries import fast, reduce
+from keras_activations.summaries import blocks, fast, reduce
 from keras_activations.summaries.array_ops import ArrayOps
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.summary import Summary, merge
@@ -17,6 +17,7 @@ from keras_activations.summaries.team import ALONE, Team, cores
 _NUMPY = ArrayOps()
 # Below this many values, waking another thread costs more than it saves.
 _VALUES_FOR_A_THREAD = 1 << 18
+_NUMPYS_SLOWNESS = 4
 _THREADS = min(cores(), 4)
 _helpers = ThreadPoolExecutor(max(_THREADS - 1, 1), thread_name_prefix="keras-activations-kernel")
 
@@ -35,11 +36,6 @@ def _kernel() -> Callable[[Sequence[Task], Team], list[Summary | None]] | None:
     return kernels and kernels.summarize
 
 
-def has_kernel() -> bool:
-    """Or will have, once it is compiled."""
-    return _kernel() is not None or fast.loader().is_usable
-
-
 def summarize(
     values: np.ndarray,
     needs: Needs,
@@ -47,15 +43,17 @@ def summarize(
     mask: np.ndarray | None = None,
     team: Team | None = None,
 ) -> Summary:
-    """`team`: threads to use in place of our own."""
+    """`team`: threads to use in place of our own, which only the compiled kernel can."""
     job = Job(values, needs, axis, mask)
-    return summarize_all([job])[0] if team is None else _summarize([(_rows(job), needs)], team)[0]
+    if team is None or _kernel() is None:
+        return summarize_all([job])[0]
+    return _summarize([(_rows(job), needs)], team)[0]
 
 
 def summarize_all(jobs: Sequence[Job]) -> list[Summary]:
     size = sum(job.values.size for job in jobs)
-    threads = min(_THREADS, size // _VALUES_FOR_A_THREAD)
-    if threads < 2 or _kernel() is None or any(job.needs.functions for job in jobs):
+    threads = min(_THREADS, size * (1 if _kernel() else _NUMPYS_SLOWNESS) // _VALUES_FOR_A_THREAD)
+    if threads < 2 or any(job.needs.functions for job in jobs):
         return _summarize([(_rows(job), job.needs) for job in jobs])
     shares = _equal_shares(jobs, size, threads)
 
@@ -97,7 +95,7 @@ def _rows(job: Job) -> np.ndarray:
 
 def _summarize(tasks: Sequence[Task], team: Team = ALONE) -> list[Summary]:
     kernel = _kernel()
-    found = kernel(tasks, team) if kernel else [None] * len(tasks)
+    found = kernel(tasks, team) if kernel else [blocks.summarize(*task) for task in tasks]
     return [summary or _otherwise(*task, team) for task, summary in zip(tasks, found, strict=True)]
 
 

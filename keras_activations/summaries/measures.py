@@ -10,6 +10,9 @@ from keras_activations.summaries.array_ops import ArrayOps
 
 FLOAT16_ROUNDS_TO_ZERO = 2.0**-25
 FLOAT16_ROUNDS_TO_INFINITY = 65520.0
+# Beyond these magnitudes, a kernel's float32 differences or scales would leave float32's range.
+SMALLEST, LARGEST = 2.0**-90, 2.0**100
+ROW_PARTS = frozenset({"moments", "row_max", "row_norm", "row_kurtosis"})
 _ORDINARY_EXPONENT = 16  # the fourth powers of such values need no scaling
 _EXACT_IN_FLOAT32 = 1 << 24
 

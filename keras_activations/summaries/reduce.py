@@ -10,7 +10,7 @@ from keras_activations.summaries import counting
 from keras_activations.summaries.array_ops import ArrayOps
 from keras_activations.summaries.compiler import Compiler
 from keras_activations.summaries.fused import FusedRows
-from keras_activations.summaries.measures import PARTS, Rows, Total
+from keras_activations.summaries.measures import PARTS, ROW_PARTS, Rows, Total
 from keras_activations.summaries.needs import Needs, RowFunction
 from keras_activations.summaries.summary import Summary, merge
 
@@ -18,6 +18,7 @@ from keras_activations.summaries.summary import Summary, merge
 VALUES_IN_A_PIECE = 1 << 30
 _LONGEST_ROW = 2**31 - 1
 _COUNT_SPLIT = 1 << 16
+_PARTS_OF_KERNELS = ROW_PARTS | {"unit_activity", "unit_magnitude", "unit_range", "float16_range"}
 
 
 class Field(NamedTuple):
@@ -49,6 +50,12 @@ def as_rows(ops: ArrayOps, x: Any, axis: int, mask: Any) -> tuple[Any, Any]:
     *leading, units = ops.shape(x)
     kept_rows = None if mask is None else ops.row_mask(mask, x)
     return ops.reshape(x, (math.prod(leading), units)), kept_rows
+
+
+def suits_a_kernel(rows: np.ndarray, needs: Needs) -> bool:
+    """Whether the faster code on the host knows this dtype, size and need."""
+    is_known = rows.dtype == np.float32 and not needs.functions and needs.parts <= _PARTS_OF_KERNELS
+    return bool(is_known and 0 < rows.size <= VALUES_IN_A_PIECE)
 
 
 def pieces_for(ops: ArrayOps, x: Any) -> int:

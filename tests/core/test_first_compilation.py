@@ -24,7 +24,7 @@ def test_the_general_code_serves_until_another_process_has_compiled(loader, monk
     monkeypatch.setattr(fast, "_compile_in_another_process", is_done.wait)
     values = np.random.default_rng(0).normal(size=(40, 8)).astype("float32")
     before = host.summarize(values, Needs(bins=64)).histogram(64)
-    assert loader.kernels() is None and host.has_kernel() and not uncached.signatures
+    assert loader.kernels() is None and loader.is_usable and not uncached.signatures
 
     is_done.set()
     loader._compiler.join()
@@ -35,5 +35,5 @@ def test_the_general_code_serves_until_another_process_has_compiled(loader, monk
 def test_a_broken_numba_gives_one_warning(loader, monkeypatch):
     monkeypatch.setattr(fast, "compiled", lambda: 1 / 0)
     with pytest.warns(ka.ActivationWarning, match="Numba is installed but unusable") as caught:
-        assert not host.has_kernel() and not host.has_kernel()
+        assert loader.kernels() is None and loader.kernels() is None
     assert len(caught) == 1

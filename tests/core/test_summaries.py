@@ -13,7 +13,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from reference import assert_statistics, hard_tensors
 from tensorboard.plugins.distribution.compressor import compress_histogram
 
-from keras_activations.summaries import buckets, host, reduce, team
+from keras_activations.summaries import blocks, buckets, host, reduce, team
 from keras_activations.summaries import summary as summary_module
 from keras_activations.summaries.fast import summarize
 from keras_activations.summaries.needs import Needs
@@ -36,12 +36,16 @@ tensors = st.one_of(
 )
 
 
-@pytest.fixture(params=["kernel", "thinned", "openmp", "general"], autouse=True)
+@pytest.fixture(params=["kernel", "thinned", "openmp", "blocks", "general"], autouse=True)
 def route(request, monkeypatch):
-    assert host.has_kernel()
-    if request.param in ("general", "thinned"):
+    assert host._kernel()
+    if request.param in ("blocks", "general", "thinned"):
         monkeypatch.setattr(host, "_kernel", lambda: None)
-    if request.param == "general":
+    if request.param in ("general", "thinned"):
+        monkeypatch.setattr(blocks, "summarize", lambda rows, needs: None)
+    if request.param == "blocks":
+        monkeypatch.setattr(blocks, "_VALUES_IN_A_BLOCK", 1 << 12)
+    elif request.param == "general":
         without_numba = np.errstate(all="ignore")(buckets.choose)
         monkeypatch.setattr(summary_module, "_chooser", lambda: without_numba)
     elif request.param == "thinned":  # as on an accelerator
@@ -139,6 +143,28 @@ def test_tensors_shared_between_threads():
     for summary, tensor in zip(summaries, values[:2] + values[3:], strict=True):
         assert_statistics(found(summary), tensor)
         assert_exact(summary, tensor, 64)
+
+
+def test_small_tensors_with_different_needs_do_not_mix():
+    rng = np.random.default_rng(0)
+    values = [rng.normal(at, size=(9 + at, 1 + 3 * at)).astype("float32") for at in range(7)]
+    values[1][:], values[2][3, 1], values[4] = 5, np.nan, np.asfortranarray(values[4])
+    needs = [EVERYTHING] * 3 + [Needs(), EVERYTHING, Needs(bins=7), EVERYTHING]
+    summaries = host.summarize_all(list(map(host.Job, values, needs)))
+    for summary, tensor, own in zip(summaries, values, needs, strict=True):
+        assert (summary.low, summary.high) == (np.nanmin(tensor), np.nanmax(tensor))
+        if own.bins:
+            assert_exact(summary, tensor, own.bins)
+            assert len(summary.histogram(4).counts) <= 4
+        if own.parts:
+            assert_statistics(found(summary), tensor)
+
+
+def test_a_histogram_holds_on_to_no_more_than_buckets():
+    values = np.random.default_rng(0).normal(size=(300, 50)).astype("float32")
+    histogram = host.summarize(values, EVERYTHING).histogram(64)
+    for array in (histogram.edges, histogram.counts):
+        assert (array.base if isinstance(array.base, np.ndarray) else array).size <= 130
 
 
 @pytest.mark.parametrize("last", [1, np.nan])

@@ -22,7 +22,7 @@ from keras import layers
 import keras_activations as ka
 from keras_activations.backends import current
 from keras_activations.capture import manifest
-from keras_activations.summaries import host
+from keras_activations.summaries import fast, host
 
 
 @pytest.fixture
@@ -60,6 +60,21 @@ def test_a_tensor_between_two_layers_is_summarized_once(monkeypatch):
     model = sequential((4,), inner, layers.Dense(1))
     fit(model, normal(3, 4), normal(3, 1), ka.ActivationMonitor(), ka.ActivationHistogramCallback())
     assert shapes == [(3, 4), (3, 5), (3, 6), (3, 1)]
+
+
+@pytest.mark.parametrize("has_numba", [True, False])
+def test_small_tensors_of_one_shape_leave_the_step_together(has_numba, transfers, monkeypatch):
+    if not has_numba:
+        monkeypatch.setattr(fast.Loader, "kernels", lambda self: None)
+    stack = [layers.Dense(4, "relu", name=f"dense_{at}") for at in range(5)]
+    model, x = sequential((4,), *stack), normal(32, 4)
+    outputs = [x]
+    for kernel, bias in (layer.get_weights() for layer in stack):
+        outputs.append(np.maximum(outputs[-1] @ kernel + bias, 0))
+    [record] = logged(model, x, x, fit_options={"batch_size": 32})
+    for layer, output in zip(stack, outputs[1:], strict=True):
+        assert_describes(record.histograms[f"{layer.name}/output"], output)
+    assert transfers == [[] if keras.backend.backend() == "torch" else [5 * x.nbytes]]
 
 
 def test_log_size_does_not_depend_on_batch_size(tmp_path):

@@ -17,14 +17,15 @@ import numpy as np
 from numba import float32, int64, types
 from numba.core import event
 
-from keras_activations.summaries import buckets, cells
+from keras_activations.summaries import buckets, cells, measures
 from keras_activations.summaries.fast import NotCompiled
 
 Array = np.ndarray
 VALUES = types.Array(float32, 1, "C", readonly=True)
 CACHED_VALUES = 1 << 16  # twice as many fit the second-level cache
 
-_FILES = [*sorted(Path(__file__).parent.glob("*.py")), Path(buckets.__file__), Path(cells.__file__)]
+_FILES = sorted(Path(__file__).parent.glob("*.py"))
+_FILES += [Path(str(module.__file__)) for module in (buckets, cells, measures)]
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in _FILES))
 
 # For a function that only kernels call.

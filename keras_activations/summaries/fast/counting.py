@@ -1,7 +1,7 @@
 """Values counted into a `cells.Table`, which is followed by counters for zeros."""
 
 import numpy as np
-from numba import int32, int64, uint64
+from numba import int32, uint64
 from numba.extending import register_jitable
 
 from keras_activations.summaries import cells
@@ -9,26 +9,12 @@ from keras_activations.summaries.fast import lanes, places
 from keras_activations.summaries.fast.compiling import CACHED_VALUES, Array, aligned, loop
 from keras_activations.summaries.fast.lanes import WIDTH
 
-register_jitable(cells.float32_values)
+for function in (cells.key, cells.shift_for, cells.float32_values):
+    register_jitable(function)
 
 # Half of a ReLU's values would wait their turn at one counter.
 ZERO_COUNTERS = WIDTH
 _AHEAD = 4 * WIDTH  # how far finding places runs ahead of counting
-
-
-@loop
-def key(value: float) -> int:
-    bits = int64(np.float32(value).view(np.int32))
-    return -(bits & 0x7FFFFFFF) if bits < 0 else bits
-
-
-@loop
-def shift_for(low: int, high: int, widest_shift: int, enough: int) -> int:
-    """For the keys of a range's ends. It only grows with the range."""
-    shift = widest_shift
-    while shift and (high - low) >> (shift - 1) < enough:
-        shift -= 1
-    return shift
 
 
 @loop
@@ -44,7 +30,7 @@ def add(x: Array, shift: int, table: Array) -> None:
             places.count(found, (at - _AHEAD) & (2 * _AHEAD - 1), counters)
     ring[0] = 0  # Numba frees an array after its last use, and knows nothing of its address
     for at in range(whole, len(x)):
-        table[uint64(key(x[at]) >> shift & (length - 1))] += 1
+        table[uint64(cells.key(x[at]) >> shift & (length - 1))] += 1
     for at in range(length, len(table)):
         table[0] += table[at]
         table[at] = 0

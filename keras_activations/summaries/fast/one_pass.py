@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numba import boolean, float64, int64, types, uint32
 
+from keras_activations.summaries import cells
 from keras_activations.summaries.fast import counting, openmp
 from keras_activations.summaries.fast import rows as row_sums
 from keras_activations.summaries.fast.compiling import (
@@ -17,9 +18,7 @@ from keras_activations.summaries.fast.compiling import (
 )
 from keras_activations.summaries.fast.kernels import add_by_unit, add_nonzero, new_tile, value_range
 from keras_activations.summaries.fast.lanes import ROWS
-
-# Beyond these magnitudes, float32 differences or scales would leave float32's range.
-SMALLEST, LARGEST = 2.0**-90, 2.0**100
+from keras_activations.summaries.measures import LARGEST, SMALLEST
 
 # The arguments, a counter of the shares taken, and each share's range, counts, sums and nonzeros.
 _ARGUMENTS = (VALUES, int64, types.UniTuple(int64, 3), boolean, boolean)
@@ -49,8 +48,8 @@ def _take_shares(data: Any) -> None:
             low, high = min(low, float64(least)), max(high, float64(most))
             if length:
                 before = first, last, shift
-                first, last = counting.key(low), counting.key(high)
-                shift = counting.shift_for(first, last, widest_shift, enough)
+                first, last = cells.key(low), cells.key(high)
+                shift = cells.shift_for(first, last, widest_shift, enough)
                 if shift != before[2]:
                     counting.move(counts[share], *before, counts[share], shift)
                 counting.add(block, shift, counts[share])
@@ -105,12 +104,12 @@ def one_pass(
             by_unit[at] += nonzero[share, at]
     grid = np.empty(0), np.empty(0), np.empty(0, np.int64)
     if length and not gave_up:
-        first, last = counting.key(low), counting.key(high)
-        shift = counting.shift_for(first, last, widest_shift, enough)
+        first, last = cells.key(low), cells.key(high)
+        shift = cells.shift_for(first, last, widest_shift, enough)
         for share in range(shares if shares > 1 else 0):
             if ranges[share, 0] <= ranges[share, 1]:
-                start, stop = counting.key(ranges[share, 0]), counting.key(ranges[share, 1])
-                own_shift = counting.shift_for(start, stop, widest_shift, enough)
+                start, stop = cells.key(ranges[share, 0]), cells.key(ranges[share, 1])
+                own_shift = cells.shift_for(start, stop, widest_shift, enough)
                 counting.move(counts[share], start, stop, own_shift, counts[0], shift)
         grid = counting.to_grid(counts[0], first, last, shift)
     row_totals = row_sums.totals(x, units, all_sums)

@@ -9,7 +9,7 @@ import numpy as np
 from keras_activations.records import Histogram
 from keras_activations.summaries import cells, measures, reduce
 from keras_activations.summaries.fast import kernels
-from keras_activations.summaries.fast.one_pass import SMALLEST, TAKE_SHARES
+from keras_activations.summaries.fast.one_pass import TAKE_SHARES
 from keras_activations.summaries.fast.several import several
 from keras_activations.summaries.grid import Grid
 from keras_activations.summaries.host import Task
@@ -20,9 +20,7 @@ from keras_activations.summaries.team import Team
 _VALUES_FOR_A_SHARE = 1 << 14
 _ROWS_FOR_A_SHARE = 8  # each share keeps a count for every unit
 _VALUES_FOR_A_CALL = 1 << 14  # a smaller tensor is quicker to copy than to call the kernel for
-_ROW_PARTS = frozenset({"moments", "row_max", "row_norm", "row_kurtosis"})
 _RARE_PARTS = frozenset({"unit_magnitude", "unit_range", "float16_range"})
-_PARTS = _ROW_PARTS | _RARE_PARTS | {"unit_activity"}
 _ABOVE_FLOAT16_ZERO = float(
     np.nextafter(np.float32(measures.FLOAT16_ROUNDS_TO_ZERO), np.float32(1))
 )
@@ -33,8 +31,7 @@ def summarize(tasks: Sequence[Task], team: Team) -> list[Summary | None]:
     found: list[Summary | None] = [None] * len(tasks)
     calls: list[list[int]] = [[]]  # the first is for all small tensors
     for at, (rows, needs) in enumerate(tasks):
-        is_known = rows.dtype == np.float32 and not needs.functions and needs.parts <= _PARTS
-        if is_known and 0 < rows.size <= reduce.VALUES_IN_A_PIECE:
+        if reduce.suits_a_kernel(rows, needs):
             if rows.size < _VALUES_FOR_A_CALL:
                 calls[0].append(at)
             else:
@@ -49,7 +46,7 @@ def summarize(tasks: Sequence[Task], team: Team) -> list[Summary | None]:
 def _plan(parts: frozenset[str], bins: int) -> tuple[int, ...]:
     table = cells.table_for("float32", bins)
     counting = (table.length, table.widest_shift, table.enough) if bins else (0, 0, 0)
-    return *counting, not parts.isdisjoint(_ROW_PARTS), "unit_activity" in parts
+    return *counting, not parts.isdisjoint(measures.ROW_PARTS), "unit_activity" in parts
 
 
 class _Reader:
@@ -89,7 +86,7 @@ def _in_one_call(tasks: Sequence[Task], team: Team) -> Iterator[Summary | None]:
         if of_units:
             summary.totals["unit_nonzero"] = tallies.next(units)
             summary.totals["nonzero"] = int(nonzero)
-        if math.isnan(low) or 0 < max(-low, high) < SMALLEST:
+        if math.isnan(low) or 0 < max(-low, high) < measures.SMALLEST:
             yield None
             continue
         if needs.saturation or not needs.parts.isdisjoint(_RARE_PARTS):
