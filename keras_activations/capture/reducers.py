@@ -121,8 +121,8 @@ class HostReducer(Reducer):
 
 def _is_small(x: Tensor) -> bool:
     """Only sizes that are known while tracing are sure to fit together when the step runs."""
-    sizes = shape_of(x)
-    return bool(sizes) and all(sizes) and math.prod(sizes) <= _VALUES_FOR_AN_EXPORT
+    sizes = [size or math.inf for size in shape_of(x)]
+    return bool(sizes) and math.prod(sizes) <= _VALUES_FOR_AN_EXPORT
 
 
 class DeviceReducer(Reducer):
