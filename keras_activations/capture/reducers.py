@@ -115,7 +115,10 @@ class HostReducer(Reducer):
         small, self._small = self._small, {}
         for alike in small.values():
             pieces, arrays = zip(*alike, strict=True)
-            self._trace.send(_Stack(pieces), [tensors.stack(arrays)])
+            if len(alike) == 1:  # a stack of one keeps TensorFlow from fusing its layer
+                self._trace.send(_Whole(pieces, -1), arrays)
+            else:
+                self._trace.send(_Stack(pieces), [tensors.stack(arrays)])
         super().finish()
 
 

@@ -31,8 +31,6 @@ def joined(batches, field):
 
 
 def test_every_row_arrives_once_aligned_and_gives_keras_own_loss(way):
-    if way["jit_compile"] and keras.backend.backend() == "tensorflow":
-        pytest.importorskip("tensorflow", "2.19")  # 2.18's XLA rounds two copies of a value apart
     stack = layers.Dense(6), layers.BatchNormalization(), layers.Dropout(0.5, name="drop")
     model = sequential((4,), *stack, layers.Dense(1, name="head"), **way)
     weights, batches = np.arange(1, 12, dtype="float32"), []
@@ -56,7 +54,9 @@ def test_every_row_arrives_once_aligned_and_gives_keras_own_loss(way):
     np.testing.assert_array_equal(first.outputs["drop"], first.inputs["head"])
     kept = first.outputs["drop"] != 0
     assert 0 < kept.mean() < 1
-    np.testing.assert_allclose(first.outputs["drop"][kept], 2 * first.inputs["drop"][kept])
+    # XLA may compute a value once for each use, and round the copies apart.
+    doubled = 2 * first.inputs["drop"]
+    np.testing.assert_allclose(first.outputs["drop"][kept], doubled[kept], atol=1e-5)
     validation = batches[-4:]
     assert [(b.phase, b.step, len(b.x)) for b in validation] == [
         ("validation", 8, rows) for rows in (3, 3, 3, 2)

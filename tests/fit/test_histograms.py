@@ -199,6 +199,18 @@ def test_training_is_the_same_with_and_without(way):
     assert history == plain_history
 
 
+@pytest.mark.parametrize("widths", [(5,), (5, 5, 5)])
+def test_exports_leave_the_compiler_free_to_fuse_a_dense_layer(way, widths):
+    """Unfused, its last digits differ now and then, so this takes many steps."""
+    x, y, models = normal(300, 4), normal(300, 1, seed=1), []
+    for ours in ([], [ka.ActivationHistogramCallback()]):
+        keras.utils.set_random_seed(0)
+        stack = [layers.Dense(width, "relu") for width in widths]
+        models.append(sequential((4,), *stack, layers.Dense(1), **way))
+        fit(models[-1], x, y, *ours, batch_size=5)
+    assert_same_weights(*models)
+
+
 def test_steps_that_are_not_due_run_keras_own_function_and_no_hook_meets_a_wrapper():
     class Spy(keras.callbacks.Callback):
         def on_train_begin(self, logs=None):
