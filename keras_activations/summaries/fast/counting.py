@@ -7,7 +7,7 @@ from numba.extending import register_jitable
 from keras_activations.summaries import cells
 from keras_activations.summaries.fast import lanes, places
 from keras_activations.summaries.fast.compiling import CACHED_VALUES, Array, aligned, loop
-from keras_activations.summaries.fast.lanes import WIDTH
+from keras_activations.summaries.fast.places import WIDTH
 
 for function in (cells.key, cells.shift_for, cells.float32_values):
     register_jitable(function)

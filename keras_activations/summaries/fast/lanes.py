@@ -1,21 +1,22 @@
-"""Sixteen float32 values from each of four rows as one Numba value.
+"""`WIDTH` float32 values from each of `ROWS` rows as one Numba value.
 
 Rows are too short for the auto-vectorizer, and one row alone waits for its own additions. LLVM maps
 these values to whatever vector registers the processor has. Arrays are given by address, unchecked:
 passing the array itself would count a reference, atomically, for every row.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, overload, register_model
 
-WIDTH = 16
-ROWS = 4
+# A loop's values must fit the registers: AVX-512 has 32 of 16 lanes, and AVX2 has 16 of 8.
+WIDTH, ROWS = (16, 4) if "+avx512f" in codegen.get_host_cpu_features() else (8, 2)
 _ROW = ir.VectorType(ir.FloatType(), WIDTH)
 _FLOATS = ir.VectorType(ir.FloatType(), ROWS * WIDTH)
 
@@ -134,13 +135,21 @@ def _pairwise(combine: Combine) -> Any:
     return pairwise
 
 
+def _half(side: int, within_fours: bool) -> list[int]:
+    """Of two rows, every other lane or group of four. A lane is quick to move within its group."""
+    if within_fours:
+        starts = [row + four for four in range(0, WIDTH, 4) for row in (0, WIDTH)]
+        return [start + side + at for start in starts for at in (0, 2)]
+    return [four + at for four in range(4 * side, 2 * WIDTH, 8) for at in range(4)]
+
+
 def _across(combine: Combine) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         stored, row, results = args
         starts = [builder.mul(builder.add(row, row.type(n)), row.type(WIDTH)) for n in range(WIDTH)]
         vectors = [builder.load(pointer_to(builder, stored, at, _ROW), align=4) for at in starts]
-        sides = [indices(range(at, 2 * WIDTH, 2)) for at in (0, 1)]
         while len(vectors) > 1:
+            sides = [indices(_half(side, len(vectors) > WIDTH // 4)) for side in (0, 1)]
             vectors = [
                 combine(builder, *(builder.shuffle_vector(a, b, side) for side in sides))
                 for a, b in zip(vectors[::2], vectors[1::2], strict=True)
@@ -166,6 +175,7 @@ def _define(symbol: Any, instruction: Combine) -> None:
 maximum = _pairwise(_larger)
 largest = _across(_larger)
 total = _across(ir.IRBuilder.fadd)
-_define(operator.add, ir.IRBuilder.fadd)
+# A product and a sum may become one instruction.
+_define(operator.add, functools.partial(ir.IRBuilder.fadd, flags=["contract"]))
 _define(operator.sub, ir.IRBuilder.fsub)
-_define(operator.mul, ir.IRBuilder.fmul)
+_define(operator.mul, functools.partial(ir.IRBuilder.fmul, flags=["contract"]))

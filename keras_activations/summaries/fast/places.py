@@ -9,8 +9,9 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from keras_activations.summaries.fast.lanes import WIDTH, indices, pointer_to, repeated
+from keras_activations.summaries.fast.lanes import indices, pointer_to, repeated
 
+WIDTH = 16
 _WORD = ir.IntType(32)
 _WORDS = ir.VectorType(_WORD, WIDTH)
 
