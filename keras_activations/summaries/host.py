@@ -43,9 +43,9 @@ def summarize(
     mask: np.ndarray | None = None,
     team: Team | None = None,
 ) -> Summary:
-    """`team`: threads to use in place of our own, which only the compiled kernel can."""
+    """`team`: threads that leave no core free for our own. Only the kernel can run on them."""
     job = Job(values, needs, axis, mask)
-    if team is None or _kernel() is None:
+    if team is None:
         return summarize_all([job])[0]
     return _summarize([(_rows(job), needs)], team)[0]
 
