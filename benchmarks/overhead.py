@@ -28,16 +28,18 @@ def measure(backend: str, *arguments: str, script: str = "measure.py") -> dict[s
 
 def start_up(backend: str) -> dict[str, float]:
     subprocess.run([sys.executable, "-m", "keras_activations.summaries.fast"], check=True)
-    plain, fast, in_graph = (
+    plain, fast, no_numba, in_graph = (
         measure(backend, "resnet50", "--start-up", "--variants", variant)
-        for variant in ("control", "monitor", "monitor, in-graph")
+        for variant in ("control", "monitor", "monitor, no Numba", "monitor, in-graph")
     )
     return {
         "plain first step, s": plain["seconds"],
         "first logged step": fast["seconds"] / plain["seconds"],
+        "first logged step, no Numba": no_numba["seconds"] / plain["seconds"],
         "first logged step, in-graph": in_graph["seconds"] / plain["seconds"],
         "plain peak memory, GiB": plain["memory"] / 2**20,
         "peak memory": fast["memory"] / plain["memory"],
+        "peak memory, no Numba": no_numba["memory"] / plain["memory"],
         "peak memory, in-graph": in_graph["memory"] / plain["memory"],
     }
 
