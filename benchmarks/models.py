@@ -110,5 +110,6 @@ WORKLOADS = {
     # For the growth of our time with layers and values. Narrow, so that it stands out of the noise.
     "base": Workload(lambda: mlp(8, 32, 32), (32,), 2048, steps=40),
     "10x-layers": Workload(lambda: mlp(80, 32, 32), (32,), 2048),
-    "10x-values": Workload(lambda: mlp(8, 32, 32), (32,), 20480),
+    # Its untimed first fit outlasts the steps in which diagnosis reads these many targets.
+    "10x-values": Workload(lambda: mlp(8, 32, 32), (32,), 20480, steps=100),
 }
