@@ -120,7 +120,7 @@ def read(replicas: Sequence[Sequence[Export]]) -> Reading:
 
 def _join(want: Want, parts: list[Any], needs: Mapping[Want, Needs]) -> Any:
     if want.form == "summary":
-        return parts[0] if len(parts) == 1 and parts[0].size else merge(parts, needs[want].bins)
+        return merge(parts, needs[want].bins)
     return join_replicas(parts) if want.form == "values" else sum(parts)
 
 

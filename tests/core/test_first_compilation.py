@@ -36,4 +36,4 @@ def test_a_broken_numba_gives_one_warning(loader, monkeypatch):
     monkeypatch.setattr(fast, "compiled", lambda: 1 / 0)
     with pytest.warns(ka.ActivationWarning, match="Numba is installed but unusable") as caught:
         assert loader.kernels() is None and loader.kernels() is None
-    assert len(caught) == 1
+    assert len(caught) == 1 and not loader.is_usable

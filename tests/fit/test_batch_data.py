@@ -55,8 +55,8 @@ def test_every_row_arrives_once_aligned_and_gives_keras_own_loss(way):
     kept = first.outputs["drop"] != 0
     assert 0 < kept.mean() < 1
     # XLA may compute a value once for each use, and round the copies apart.
-    doubled = 2 * first.inputs["drop"]
-    np.testing.assert_allclose(first.outputs["drop"][kept], doubled[kept], atol=1e-5)
+    doubled, slack = 2 * first.inputs["drop"], 1e-5 if way["jit_compile"] else 0
+    np.testing.assert_allclose(first.outputs["drop"][kept], doubled[kept], atol=slack)
     validation = batches[-4:]
     assert [(b.phase, b.step, len(b.x)) for b in validation] == [
         ("validation", 8, rows) for rows in (3, 3, 3, 2)
