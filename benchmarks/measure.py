@@ -19,6 +19,7 @@ import recipes
 from models import WORKLOADS, Workload
 
 import keras_activations as ka
+from keras_activations.backends.current import tensors
 from keras_activations.summaries import fast
 
 NEVER = 10**9
@@ -126,9 +127,12 @@ def choose_path(name: str) -> None:
     fast.loader = (lambda: NO_KERNELS) if "no Numba" in name else LOADER
 
 
-def start_up(work: Workload, name: str, folder: str) -> dict[str, float]:
+def start_up(work: Workload, name: str, folder: str, as_gpu: bool) -> dict[str, float]:
     """Seconds for a fit of one step, and peak memory after a few more."""
     model, data = work.model(), work.data(1)
+    if as_gpu:  # where Keras turns XLA on for TensorFlow too
+        model.jit_compile = keras.backend.backend() != "torch"
+        type(tensors).on_cpu = lambda self: False
     choose_path(name)
     start = time.perf_counter()
     callbacks = our_callbacks(name, folder)
@@ -145,6 +149,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--steps", type=int, help="in each fit")
     parser.add_argument("--start-up", action="store_true")
+    parser.add_argument("--as-gpu", action="store_true", help="start up with the code for GPUs")
     options = parser.parse_args()
     work = WORKLOADS.get(options.workload, WORKLOADS["mlp"])
     work = work._replace(steps=options.steps or work.steps)
@@ -158,7 +163,7 @@ def main() -> None:
         if options.workload == "own-loop":
             print(json.dumps(own_loop_times(options.rounds, folder)))
         elif options.start_up:
-            print(json.dumps(start_up(work, options.variants[0], folder)))
+            print(json.dumps(start_up(work, options.variants[0], folder, options.as_gpu)))
         else:
             print(json.dumps(step_times(work, options.variants, options.rounds, folder)))
 

@@ -28,20 +28,22 @@ def measure(backend: str, *arguments: str, script: str = "measure.py") -> dict[s
 
 def start_up(backend: str) -> dict[str, float]:
     subprocess.run([sys.executable, "-m", "keras_activations.summaries.fast"], check=True)
-    plain, fast, no_numba, in_graph = (
-        measure(backend, "resnet50", "--start-up", "--variants", variant)
-        for variant in ("control", "monitor", "monitor, no Numba", "monitor, in-graph")
-    )
-    return {
-        "plain first step, s": plain["seconds"],
-        "first logged step": fast["seconds"] / plain["seconds"],
-        "first logged step, no Numba": no_numba["seconds"] / plain["seconds"],
-        "first logged step, in-graph": in_graph["seconds"] / plain["seconds"],
-        "plain peak memory, GiB": plain["memory"] / 2**20,
-        "peak memory": fast["memory"] / plain["memory"],
-        "peak memory, no Numba": no_numba["memory"] / plain["memory"],
-        "peak memory, in-graph": in_graph["memory"] / plain["memory"],
+
+    def run(*arguments: str) -> dict[str, float]:
+        return measure(backend, "resnet50", "--start-up", "--variants", *arguments)
+
+    plain = run("control")
+    pairs = {
+        "": (plain, run("monitor")),
+        ", no Numba": (plain, run("monitor, no Numba")),
+        ", in-graph": (plain, run("monitor, in-graph")),
+        ", code for GPUs": (run("control", "--as-gpu"), run("monitor", "--as-gpu")),
     }
+    rows = {"plain first step, s": plain["seconds"]}
+    rows["plain peak memory, GiB"] = plain["memory"] / 2**20
+    for row, figure in (("first logged step", "seconds"), ("peak memory", "memory")):
+        rows |= {row + way: ours[figure] / own[figure] for way, (own, ours) in pairs.items()}
+    return rows
 
 
 def scaling(backend: str, rounds: str) -> dict[str, float]:

@@ -15,7 +15,7 @@ from keras_activations.capture import masks
 from keras_activations.capture.layout import Layout
 from keras_activations.capture.manifest import Piece, Pieces, Result
 from keras_activations.capture.structure import shape_of
-from keras_activations.summaries import fast, host, reduce
+from keras_activations.summaries import fast, host, reduce, together
 from keras_activations.summaries.needs import Needs
 
 _VALUES_FOR_AN_EXPORT = 1 << 13  # a smaller tensor is quicker to copy than to send by itself
@@ -29,7 +29,7 @@ class Reducer:
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._unsent: dict[Hashable, list[tuple[Piece, Unpack, Tensor]]] = {}  # by device
+        self._unsent: dict[Hashable, tuple[_Words, list[Tensor]]] = {}  # by device
 
     def summarize(self, x: Tensor, needs: Needs, layout: Layout, repeats: int | None) -> Piece:
         packings = []
@@ -68,17 +68,22 @@ class Reducer:
 
     def finish(self) -> None:
         """Send the step's words end to end, in one transfer from each device."""
-        for unsent in self._unsent.values():
-            pieces, unpacks, words = zip(*unsent, strict=True)
-            self._trace.send(_Words(pieces, unpacks), [tensors.concatenate(words)])
+        for label, words in self._unsent.values():
+            self._trace.send(label, [tensors.concatenate(words)])
         self._unsent = {}
 
     def _send(self, piece: Piece, unpack: Unpack, words: Tensor, repeats: int | None) -> Piece:
         if self._trace.place() is Place.TOP:
-            self._unsent.setdefault(tensors.device(words), []).append((piece, unpack, words))
+            self._send_at_finish([piece], unpack, words)
         else:
             self._trace.send(_Words([piece], [unpack]), [words], repeats)
         return piece
+
+    def _send_at_finish(self, pieces: list[Piece], unpack: Unpack, words: Tensor) -> None:
+        label, vectors = self._unsent.setdefault(tensors.device(words), (_Words([], []), []))
+        label.pieces += pieces
+        label.unpacks += [unpack] * len(pieces)
+        vectors.append(words)
 
 
 class HostReducer(Reducer):
@@ -129,18 +134,35 @@ def _is_small(x: Tensor) -> bool:
 
 
 class DeviceReducer(Reducer):
-    """Offers each tensor to the backend's kernel for accelerators first."""
+    """Offers each tensor to the backend's kernel for accelerators first, and then to XLA."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
+        self._together: together.Together[Piece] | None = None
 
     def summarize(self, x: Tensor, needs: Needs, layout: Layout, repeats: int | None) -> Piece:
         kernel = None if layout.per_example else tensors.kernel
         if found := kernel and kernel.summarize(x, needs, layout.axis, layout.mask):
             return self._send(Piece(needs), found.unpack, found.words, repeats)
+        is_usual = not (tensors.is_eager or layout.per_example or needs.functions)
+        if is_usual and self._trace.place() is Place.TOP:
+            rows, kept_rows = reduce.as_rows(tensors, x, layout.axis, layout.mask)
+            if together.suits(tensors, rows) and (compiler := tensors.compiler_of(rows)):
+                self._together = self._together or together.Together(compiler, tensors.must_thin())
+                self._together.add(piece := Piece(needs), rows, kept_rows, needs)
+                return piece
         return super().summarize(x, needs, layout, repeats)
 
     def count_nonfinite(self, x: Tensor, repeats: int | None) -> Piece:
         if found := tensors.kernel and tensors.kernel.count_nonfinite(x):
             return self._send(Piece(), found.unpack, found.words, repeats)
         return super().count_nonfinite(x, repeats)
+
+    def finish(self) -> None:
+        waiting, self._together = self._together, None
+        for pieces, words, packing in waiting.finish() if waiting else ():
+            self._send_at_finish(pieces, functools.partial(_unpack, packing), words)
+        super().finish()
 
 
 def best_reducer() -> type[Reducer]:
@@ -154,8 +176,8 @@ def best_reducer() -> type[Reducer]:
 
 @dataclass(eq=False)
 class _Words(Pieces):
-    pieces: Sequence[Piece]
-    unpacks: Sequence[Unpack]
+    pieces: list[Piece]
+    unpacks: list[Unpack]
     has_fixed_size = True
 
     def results(self, arrays: list[np.ndarray]) -> Iterator[Result]:

@@ -107,10 +107,12 @@ class ArrayOps:
         return self.xp.arange(length, dtype=like.dtype)
 
     def cumsum(self, x: Any) -> Any:
-        return self.xp.cumsum(x, 0, dtype=x.dtype)
+        """Along the last axis, like the next two. Only under XLA can `x` have another."""
+        return self.xp.cumsum(x, -1, dtype=x.dtype)
 
     def take(self, x: Any, indices: Any) -> Any:
-        return x[indices]
+        """A matrix of indices has a row for each of `x`."""
+        return x[..., indices] if indices.ndim < 2 else self.xp.take_along_axis(x, indices, -1)
 
     def largest(self, x: Any, count: int) -> Any:
         """The indices of that many of the largest values, in any order."""
@@ -127,3 +129,30 @@ class ArrayOps:
         import keras  # only a Keras callback can bring such a function
 
         return keras.ops.convert_to_numpy(function(keras.ops.convert_to_tensor(x)))
+
+
+class Arithmetic:
+    """Small formulas, in the precision that a tensor of some dtype is summarized in."""
+
+    def __init__(self, ops: ArrayOps, dtype: str) -> None:
+        self.ops, self.xp = ops, ops.xp
+        self.dtype, self.key = ("float64", "int64") if dtype == "float64" else ("float32", "int32")
+
+    def where(self, condition: Any, x: Any, otherwise: float) -> Any:
+        return self.xp.where(condition, x, self.ops.constant(otherwise, x))
+
+    def clip(self, x: Any, low: float, high: float) -> Any:
+        low, high = self.ops.constant(low, x), self.ops.constant(high, x)
+        return self.xp.minimum(self.xp.maximum(x, low), high)
+
+    def as_float(self, count: Any) -> Any:
+        return self.ops.cast(count, self.dtype)
+
+    def floor_log2(self, x: Any) -> Any:
+        """Of a size, as a float. Kept to where the power of two and its inverse are normal."""
+        kind, ops = np.finfo(self.dtype), self.ops
+        bits = ops.cast(ops.bitcast(x, self.key), ops.integer if kind.bits == 32 else self.key)
+        exponent = self.as_float(ops.shift(bits, ops.constant(kind.nmant, bits))) - (
+            kind.maxexp - 1
+        )
+        return self.clip(exponent, kind.minexp, -kind.minexp)

@@ -1,9 +1,9 @@
 """What XLA offers beyond `ArrayOps`, and how best to use it on each kind of device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from keras_activations.summaries.array_ops import ArrayOps
 
 # values -> for each, its counter and whether to count it
 Index = Callable[[Any], tuple[Any, Any]]
+Fact = TypeVar("Fact", bound=Hashable)  # what tracing a function tells, beside its arrays
+Traceable = Callable[..., tuple[list[Any], Fact]]
 
 _ROWS_IN_A_GROUP = 32  # few enough for a CPU to unroll, and to work on many units at once
 _LONGEST_SUM, _TERMS_IN_A_GROUP = 4096, 1024
@@ -39,6 +41,16 @@ class Compiler(ABC):
     @abstractmethod
     def add_ones(self, counts: Any, index: Any) -> Any:
         """An index past the end is left out."""
+
+    @abstractmethod
+    def for_each(self, function: Callable[..., list[Any]], stacks: Sequence[Any]) -> list[Any]:
+        """`function` of each slice along the first axis, compiled once. Its results are stacked."""
+
+    @abstractmethod
+    def traced_once(
+        self, function: Traceable[Fact], arrays: Sequence[Sequence[Any]], *settings: Hashable
+    ) -> tuple[list[Any], Fact]:
+        """`function(self, arrays, *settings)`, without tracing it again for the same shapes."""
 
     def together(self, arrays: Sequence[Any], hows: Sequence[str], axis: int) -> Sequence[Any]:
         """Reduces arrays of one shape in one pass, which works them out without storing them."""

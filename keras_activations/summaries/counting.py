@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_activations.summaries import cells, thinning
+from keras_activations.summaries.array_ops import ArrayOps
 from keras_activations.summaries.fused import FusedRows
 from keras_activations.summaries.grid import Grid
 from keras_activations.summaries.measures import Rows
+from keras_activations.summaries.span import Span
 
 
 class Layout(NamedTuple):
@@ -21,51 +23,62 @@ def layout_for(dtype: str, bins: int, thinned: bool) -> Layout:
     return Layout(cells.table_for(dtype, bins), thinning.edges_for(bins) if thinned else 0)
 
 
-def count(t: Rows, layout: Layout) -> list[Any]:
-    """As vectors of words."""
-    ops, table = t.ops, layout.table
-    ends = t.end_keys if isinstance(t, FusedRows) else [_keys(t, _bits(t, end)) for end in t.range]
-    shift = _shift(t, ends[0], ends[1], table)
-    first, last = (ops.shift(end, shift) for end in ends)
+def count(t: Rows, layout: Layout) -> tuple[Span, Any]:
+    """The cells in use, and the whole table."""
     if isinstance(t, FusedRows):
-        counts = _count_fused(t, table, shift, first, last)
-    else:
-        counts = _count(t, layout, shift, first, last)
-    header = ops.words(t.vector([shift, first, last], table.key))
+        span = Span(t.ops, layout.table, *t.end_keys)
+        return span, _count_fused(t, span)
+    span = Span(t.ops, layout.table, *(_keys(t, _bits(t, end)) for end in t.range))
+    return span, _count(t, span, layout)
+
+
+def pack(t: Rows, layout: Layout) -> list[Any]:
+    """As vectors of words."""
+    ops, (span, counts) = t.ops, count(t, layout)
+    header = ops.words(t.vector([span.shift, span.first, span.last], layout.table.key))
     if layout.kept_edges:
-        return [header, *thinning.thin(t, table, counts, (first, last), shift, layout.kept_edges)]
+        return [header, *thinning.thin(span, counts, t.finite, layout.kept_edges)]
     return [header, ops.words(ops.cast(counts, "int64" if ops.wide else "int32"))]
 
 
-def _count(t: Rows, layout: Layout, shift: Any, first: Any, last: Any) -> Any:
+def pack_tables(ops: ArrayOps, layout: Layout, tables: Any, numbers: Any) -> Any:
+    """A row of words for each of several float32 tensors, as `pack` would give them.
+
+    Each has a table, and a row of `numbers`: the keys of its range, and its count of finite values.
+    """
+    low, high = (ops.cast(numbers[:, at : at + 1], "int32") for at in (0, 1))
+    span = Span(ops, layout.table, low, high)
+    if layout.kept_edges:
+        counts = thinning.thin(span, tables, numbers[:, 2:], layout.kept_edges)
+    else:
+        counts = [ops.reshape(ops.words(tables), (tables.shape[0], -1))]
+    return ops.xp.concatenate([span.shift, span.first, span.last, *counts], 1)
+
+
+def _count(t: Rows, span: Span, layout: Layout) -> Any:
     ops, length, bits = t.ops, layout.table.length, _bits(t, t.x)
     # Bits may pass for keys: -0.0 then falls outside the range, and is counted as zero.
     if t.can_ask and t.range[0] >= 0:
-        index = ops.shift(bits, shift)
+        index = ops.shift(bits, span.shift)
     else:
         keys = ops.if_any_is_negative(t.range[0], lambda bits: _keys(t, bits), bits)
-        index = ops.shift_in_place(keys, shift)
+        index = ops.shift_in_place(keys, span.shift)
     if t.usable is not None or layout.kept_edges:
-        index = _within(t, index, first, last)
+        index = span.within(index)
     index &= length - 1
     index = t.only_usable(ops.cast(index, ops.integer), length)
     return ops.bincount(index, length + 1)[:length]  # the last takes the values that are left out
 
 
-def _count_fused(t: FusedRows, table: cells.Table, shift: Any, first: Any, last: Any) -> Any:
+def _count_fused(t: FusedRows, span: Span) -> Any:
     """Without the zeros, which are often half of the values. They are what remains."""
 
     def index_of(x: Any) -> tuple[Any, Any]:
         keys = t.keys_of(x)
-        index = _within(t, t.ops.shift(keys, shift), first, last) & (table.length - 1)
+        index = span.within(t.ops.shift(keys, span.shift)) & (span.table.length - 1)
         return t.ops.cast(index, "int32"), t.is_finite(keys) & t.xp.not_equal(keys, 0)
 
-    return t.compiler.tally(index_of, t.given, t.kept_rows, table.length)
-
-
-def _within(t: Rows, index: Any, first: Any, last: Any) -> Any:
-    # A compiler may work out the values twice, with other last digits than gave the range.
-    return t.xp.minimum(t.xp.maximum(index, first), last)
+    return t.compiler.tally(index_of, t.given, t.kept_rows, span.table.length)
 
 
 def _bits(t: Rows, x: Any) -> Any:
@@ -79,15 +92,8 @@ def _keys(t: Rows, bits: Any) -> Any:
     return keys
 
 
-def _shift(t: Rows, first: Any, last: Any, table: cells.Table) -> Any:
-    one = t.ops.constant(1, first)
-    half = t.ops.shift(last, one) - t.ops.shift(first, one)  # the whole difference overflows
-    exponent = t.floor_log2(t.as_float(half + one) * (4 / table.enough))
-    return t.ops.cast(t.clip(exponent, 0, table.widest_shift), t.ops.dtype(first))
-
-
 def read(words: np.ndarray, layout: Layout, wide: bool, finite: int) -> Grid:
-    """From the words that `count` gave, for a tensor with this many finite values, not none."""
+    """From the words that `pack` gave, for a tensor with this many finite values, not none."""
     table = layout.table
     header = 3 * np.dtype(table.key).itemsize // 4
     shift, first, last = words[:header].view(table.key).tolist()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_activations.summaries.array_ops import ArrayOps
+from keras_activations.summaries.array_ops import Arithmetic, ArrayOps
 
 FLOAT16_ROUNDS_TO_ZERO = 2.0**-25
 FLOAT16_ROUNDS_TO_INFINITY = 65520.0
@@ -34,27 +34,19 @@ class RowMoments(NamedTuple):
     varied: Any
 
 
-class Rows:
+class Rows(Arithmetic):
     """A `(rows, units)` tensor, and what several measures need to know about it."""
 
     def __init__(self, ops: ArrayOps, x: Any, kept_rows: Any, all_usable: bool) -> None:
         """`all_usable`: no row is masked and no value is NaN or infinite."""
-        is_double = ops.dtype(x) == "float64"
-        self.dtype, self.key = ("float64", "int64") if is_double else ("float32", "int32")
-        self.ops, self.xp, self.x = ops, ops.xp, ops.cast(x, self.dtype)
+        super().__init__(ops, ops.dtype(x))
+        self.x = ops.cast(x, self.dtype)
         self.kept_rows, self._all_usable = kept_rows, all_usable
         self.can_ask = all_usable and ops.is_eager  # about values, to leave out a pass
 
     @cached_property
     def usable(self) -> Any:
         return None if self._all_usable else self.kept(self.xp.isfinite(self.x))
-
-    def where(self, condition: Any, x: Any, otherwise: float) -> Any:
-        return self.xp.where(condition, x, self.ops.constant(otherwise, x))
-
-    def clip(self, x: Any, low: float, high: float) -> Any:
-        low, high = self.ops.constant(low, x), self.ops.constant(high, x)
-        return self.xp.minimum(self.xp.maximum(x, low), high)
 
     def kept(self, flags: Any) -> Any:
         return flags if self.kept_rows is None else flags & self.kept_rows[:, None]
@@ -79,20 +71,8 @@ class Rows:
         shape = self.ops.shape(self.x)
         return self.ops.full(shape[1 - axis], shape[axis])
 
-    def as_float(self, count: Any) -> Any:
-        return self.ops.cast(count, self.dtype)
-
     def divisor(self, count: Any) -> Any:
         return self.as_float(self.xp.maximum(count, self.ops.constant(1, count)))
-
-    def floor_log2(self, x: Any) -> Any:
-        """Of a size, as a float. Kept to where the power of two and its inverse are normal."""
-        kind, ops = np.finfo(self.dtype), self.ops
-        bits = ops.cast(ops.bitcast(x, self.key), ops.integer if kind.bits == 32 else self.key)
-        exponent = self.as_float(ops.shift(bits, ops.constant(kind.nmant, bits))) - (
-            kind.maxexp - 1
-        )
-        return self.clip(exponent, kind.minexp, -kind.minexp)
 
     def extremes(self, axis: int | None) -> tuple[Any, Any]:
         low = self.ops.min(self.only_usable(self.x, np.inf), axis)

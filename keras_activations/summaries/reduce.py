@@ -105,11 +105,8 @@ def _reduce_piece(
 
     def words(t: Rows) -> Any:
         layout = counting.layout_for(t.dtype, needs.bins, thinned) if needs.bins else None
-        totals = t.finished(_totals(t, needs))
-        # Not in the packing: in a vectorized map, that is made for a single example.
-        totals["pieces"] = Total(ops.constant(pieces, t.finite))
-        vectors, fields = _pack(t, totals)
-        grid = [] if layout is None else counting.count(t, layout)
+        vectors, fields = pack_totals(t, needs, pieces)
+        grid = [] if layout is None else counting.pack(t, layout)
         grid_words = sum([part.shape[0] for part in grid])
         packings.append(Packing(t.dtype, fields, ops.wide, layout, grid_words))
         return ops.concatenate(vectors + grid)
@@ -155,9 +152,12 @@ def _user_totals(t: Rows, functions: tuple[RowFunction, ...]) -> dict[str, Total
     return totals
 
 
-def _pack(t: Rows, totals: dict[str, Total]) -> tuple[list[Any], tuple[Field, ...]]:
+def pack_totals(t: Rows, needs: Needs, pieces: int = 1) -> tuple[list[Any], tuple[Field, ...]]:
     """The single counts, the other single numbers, and then the totals for each unit."""
-    ops, dtypes = t.ops, (t.dtype, _count_dtype(t.ops.wide))
+    ops, dtypes = t.ops, (t.dtype, count_dtype(t.ops.wide))
+    totals = t.finished(_totals(t, needs))
+    # Not in the packing: in a vectorized map, that is made for a single example.
+    totals["pieces"] = Total(ops.constant(pieces, t.finite))
     fields = [
         Field(name, "int" in ops.dtype(value), power, len(value.shape) > 0)
         for name, (value, power) in totals.items()
@@ -173,7 +173,7 @@ def _pack(t: Rows, totals: dict[str, Total]) -> tuple[list[Any], tuple[Field, ..
     return [ops.words(vector) for vector in vectors], (*counts, *numbers, *of_units)
 
 
-def _count_dtype(wide: bool) -> str:
+def count_dtype(wide: bool) -> str:
     return "int64" if wide else "int32"
 
 
@@ -192,7 +192,7 @@ def unpack(words: np.ndarray, packing: Packing, start: int = 0) -> tuple[Summary
 
 def _unpack_piece(words: np.ndarray, packing: Packing, start: int) -> tuple[Summary, int]:
     values: dict[str, Any] = {}
-    dtypes = np.dtype(packing.dtype), np.dtype(_count_dtype(packing.wide))
+    dtypes = np.dtype(packing.dtype), np.dtype(count_dtype(packing.wide))
     for name, is_count, power, by_unit in packing.fields:
         dtype = dtypes[is_count]
         stop = start + (values["units"] if by_unit else 1) * (dtype.itemsize // 4)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from keras_activations.summaries import buckets, cells
-from keras_activations.summaries.measures import Rows
+from keras_activations.summaries.span import Span
 
 _CARRIES = 4  # an edge's tag is its place times this, plus what its count has beyond 32 bits
 _HALF_WORD = 1 << 16
@@ -22,44 +22,42 @@ def edges_for(bins: int) -> int:
     return 2 * max(bins * 23 // 32, 12)
 
 
-def thin(t: Rows, table: cells.Table, counts: Any, ends: Any, shift: Any, kept: int) -> list[Any]:
+def thin(t: Span, counts: Any, finite: Any, kept: int) -> list[Any]:
     """As words: the number of values below each kept edge, then the edges' tags.
 
-    `ends` are the first and the last cell.
+    `counts` may have a row for each of several tensors. Their single numbers are columns then.
     """
-    ops, first, last = t.ops, ends[0], ends[1]
-    place = ops.arange(table.length, first)
-    cell = place + (first & -table.per_octave)
+    ops, table = t.ops, t.table
+    place = ops.arange(table.length, t.first)
+    cell = place + (t.first & -table.per_octave)
     counts = ops.take(counts, cell & (table.length - 1))
     running = ops.cumsum(counts)
-    zeros = ops.cast(t.finite, ops.dtype(counts)) - running[-1]  # they may be left uncounted
+    zeros = ops.cast(finite, ops.dtype(counts)) - running[..., -1:]  # they may be left uncounted
     below = running - counts + t.where(cell > 0, zeros, 0)
-    places = ops.largest(_worth(t, table, below, place, cell, last, shift), kept)
+    places = ops.largest(_worth(t, below, finite, place, cell), kept)
     below, tags = ops.take(below, places), ops.cast(places, ops.integer) * _CARRIES
     if ops.dtype(below) == "int64":
         tags += ops.cast(below // 2**32, ops.integer)
     if table.length * _CARRIES <= _HALF_WORD:
-        tags = (tags[: kept // 2] - _HALF_WORD // 2) * _HALF_WORD + tags[kept // 2 :]
+        tags = (tags[..., : kept // 2] - _HALF_WORD // 2) * _HALF_WORD + tags[..., kept // 2 :]
     return [ops.cast(below, "int32"), ops.cast(tags, "int32")]
 
 
-def _worth(
-    t: Rows, table: cells.Table, below: Any, place: Any, cell: Any, last: Any, shift: Any
-) -> Any:
+def _worth(t: Span, below: Any, finite: Any, place: Any, cell: Any) -> Any:
     """Of the edge below each cell."""
-    ops, xp = t.ops, t.xp
+    ops, xp, table, last = t.ops, t.xp, t.table, t.last
     reach = t.clip(place & -place, 0, table.per_octave)
     under = ops.take(below, place - reach)
     over = ops.take(below, t.clip(place + reach, 0, table.length - 1))
 
-    keys = xp.minimum(cell, last) * ops.cast(ops.power_of_two(t.as_float(shift)), ops.dtype(cell))
-    size = ops.bitcast(ops.cast(xp.abs(keys), table.key), t.dtype)
-    value = size * t.as_float(xp.sign(keys))
+    keys_in_a_cell = ops.cast(ops.power_of_two(t.as_float(t.shift)), ops.dtype(cell))
+    value = t.value(xp.minimum(cell, last) * keys_in_a_cell)
+    size = xp.abs(value)
 
     def half_of_spread(tail: float) -> Any:
-        ranks, total = t.as_float(below), t.as_float(t.finite)
-        low, high = (ops.count(ranks[1:] < end * total, 0) for end in (tail, 1 - tail))
-        return ops.take(value, high) / 2 - ops.take(value, low) / 2
+        ranks, total = t.as_float(below), t.as_float(finite)
+        low, high = (ops.count(ranks[..., 1:] < end * total, -1) for end in (tail, 1 - tail))
+        return ops.take(value, high[..., None]) / 2 - ops.take(value, low[..., None]) / 2
 
     near_zero = half_of_spread(0.25) * (2 * buckets.OF_SPREAD / buckets.OF_VALUE)
     relative = t.where(size < near_zero, size / near_zero, 1)
@@ -69,7 +67,7 @@ def _worth(
     # The fourth root keeps edges in the thin tails, where another tensor may need them.
     worth = width * relative * xp.sqrt(xp.sqrt(t.as_float(over - under)))
 
-    half_range = t.range[1] / 2 - t.range[0] / 2
+    half_range = t.value(t.high) / 2 - t.value(t.low) / 2
     has_short_tails = half_of_spread(buckets.TAIL) >= half_range * (0.8 * buckets.BULK_OF_RANGE)
     steps = size * ops.power_of_two(-t.floor_log2(half_range * (3.97 / table.bins)))
     is_even = (steps >= 1) & (xp.floor(steps) >= steps) & (over > under) & has_short_tails

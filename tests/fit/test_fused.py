@@ -14,7 +14,7 @@ from reference import assert_statistics, hard_tensors
 import keras_activations as ka
 from keras_activations.backends.current import tensors
 from keras_activations.backends.protocol import array_ops
-from keras_activations.summaries import compiler, reduce, trial
+from keras_activations.summaries import compiler, reduce, together, trial
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.statistics import DEFAULT_STATISTICS, STATISTICS, needs_of
 
@@ -28,21 +28,13 @@ MONITOR |= Needs(bins=64)
 class Compiled:
     """A summary under XLA. On TensorFlow, `shape` may leave sizes unknown."""
 
-    def __init__(self, needs, shape=None, xla=True, before=lambda x: x):
+    def __init__(self, needs, shape=None, before=lambda x: x):
         def words(x, mask=None):
             rows = reduce.as_rows(tensors, before(x), -1, mask)
             vector, self.packing = tensors.reduce(*rows, needs)
             return vector
 
-        if BACKEND == "jax":
-            import jax
-
-            self.function = jax.jit(words)
-        else:
-            import tensorflow as tf
-
-            specs = shape and [tf.TensorSpec(shape), tf.TensorSpec(shape[:1], tf.bool)]
-            self.function = tf.function(words, specs, autograph=False, jit_compile=xla)
+        self.function = jit(words, shape)
 
     def __call__(self, *arrays):
         words = np.asarray(self.function(*arrays))
@@ -54,6 +46,48 @@ class Compiled:
         if BACKEND == "jax":
             return self.function.lower(x).as_text("hlo")
         return self.function.experimental_get_compiler_ir(x, None)("hlo")
+
+
+class Step:
+    """Several tensors, each with a mask or None, as a step under XLA summarizes them."""
+
+    def __init__(self, needs):
+        def words(arrays):
+            step = together.Together(tensors.compiler_of(arrays[0][0]), tensors.must_thin())
+            for at, (x, mask) in enumerate(arrays):
+                step.add(at, *reduce.as_rows(tensors, x, -1, mask), needs[at])
+            self.names, vectors, self.packings = zip(*step.finish(), strict=True)
+            return vectors
+
+        self.function = jit(words)
+
+    def __call__(self, arrays):
+        vectors, found = map(np.asarray, self.function(arrays)), {}
+        for names, words, packing in zip(self.names, vectors, self.packings, strict=True):
+            start = 0
+            for name in names:
+                found[name], start = reduce.unpack(words, packing, start)
+            assert start == len(words)
+        return [found[at] for at in range(len(arrays))]
+
+    def count(self, operation, arrays):
+        """In the compiled code, where each call of a shared function stands by itself."""
+        if BACKEND == "jax":
+            text = self.function.lower(arrays).compile().as_text()
+        else:
+            text = self.function.experimental_get_compiler_ir(arrays)("optimized_hlo")
+        return text.count(operation)
+
+
+def jit(function, shape=None):
+    if BACKEND == "jax":
+        import jax
+
+        return jax.jit(function)
+    import tensorflow as tf
+
+    specs = shape and [tf.TensorSpec(shape), tf.TensorSpec(shape[:1], tf.bool)]
+    return tf.function(function, specs, autograph=False, jit_compile=True)
 
 
 @pytest.fixture
@@ -82,6 +116,30 @@ def test_hard_tensors(on_cpu, monkeypatch):
         assert_right(summarize(values, mask), values[mask])
     assert summarize(values, mask & False).size == 0
     assert summarize(np.nan * values, mask).finite == 0
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_tensors_that_are_summarized_together_keep_their_own_values(on_cpu, monkeypatch):
+    monkeypatch.setattr(type(tensors), "on_cpu", lambda self: on_cpu)
+    hard, mask = list(hard_tensors().values()), np.arange(37) % 11 != 3
+    monkeypatch.setattr(together, "_MOST_TABLES", len(hard) // 2)
+    monkeypatch.setattr(together, "_VALUES_FOR_OWN_KERNELS", hard[0].size)
+    arrays = [(x, np.roll(mask, at)) for at, x in enumerate(hard)]
+    arrays.insert(3, (np.tile(hard[0], (2, 1)), None))
+    needs = [EVERYTHING] * len(arrays) + [Needs(bins=8), Needs(), MONITOR | Needs(bins=8)]
+    *found, coarse, bare, _ = Step(needs)(arrays + [(hard[0], None)] * 3)
+    for summary, (x, kept) in zip(found, arrays, strict=True):
+        assert_right(summary, x if kept is None else x[kept])
+    assert_exact(coarse.histogram(8), hard[0])
+    assert (bare.grid, bare.totals, bare.high) == (None, {}, hard[0].max())
+
+
+def test_a_step_thins_its_tables_once_and_counts_its_small_tensors_once(accelerator, monkeypatch):
+    monkeypatch.setattr(together, "_VALUES_FOR_OWN_KERNELS", 100)
+    small, large = ([(keras.ops.zeros((rows, 10)), None)] * 3 for rows in (10, 11))
+    step = Step([MONITOR, Needs(MONITOR.parts - {"unit_activity"}, 64)] * 3)
+    assert step.count('custom_call_target="TopK"', small + large) == 1
+    assert [len(names) for names in step.names] == [1, 1, 1, 3]
 
 
 @pytest.mark.parametrize("shape", [(300_007, 1), (3, 50_257)])
@@ -128,7 +186,7 @@ def test_temporary_memory_is_less_than_the_tensor(shape, dtype, needs):
     import jax
 
     x = jax.ShapeDtypeStruct(shape, dtype)
-    compiled = Compiled(needs).function.lower(x).compile()
+    compiled = Step([needs]).function.lower([(x, None)]).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < math.prod(shape) * x.dtype.itemsize
 
 
@@ -142,8 +200,11 @@ def test_tensors_of_one_shape_share_their_traced_code(monkeypatch):
             tensors.reduce(more, None, MONITOR)
         return x
 
-    Compiled(MONITOR, before=with_two_more).hlo(keras.ops.zeros((13, 17)))
+    Compiled(MONITOR, before=with_two_more).hlo(x := keras.ops.zeros((13, 17)))
     assert len(tallies) == 1
+    monkeypatch.setattr(together, "_VALUES_FOR_OWN_KERNELS", 0)
+    Step([MONITOR] * 3)([(x, None)] * 3)
+    assert len(tallies) == 2
 
 
 @pytest.mark.parametrize("fault", ["has other counts", "no such operation"])
@@ -157,7 +218,8 @@ def test_a_device_that_gets_it_wrong_has_the_general_code(fault, monkeypatch):
         monkeypatch.setattr("jax.default_backend", lambda: "gpu")
     monkeypatch.setattr(array_ops, "_trusted", {})
     monkeypatch.setattr(compiler.Compiler, "tally", tally)
-    small = functools.partial(trial.difference, needs=Needs(bins=8))
+    # Each fault has a shape of its own, since traces are kept.
+    small = functools.partial(trial.difference, needs=Needs(bins=8), shape=(37, len(fault)))
     monkeypatch.setattr(trial, "difference", lambda summarize, shape: small(summarize))
     values = hard_tensors()["normal"]
     with pytest.warns(ka.ActivationWarning, match=fault) as caught:

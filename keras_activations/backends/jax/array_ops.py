@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import keras
 
 from keras_activations.backends import protocol
 from keras_activations.backends.jax import sharding
-from keras_activations.backends.jax.compiler import Compiler
+from keras_activations.backends.jax.compiler import Compiler, Static
 from keras_activations.backends.protocol.array_ops import VALUES_FOR_A_BRANCH
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.reduce import Packing, reduce
@@ -29,7 +29,7 @@ class ArrayOps(protocol.ArrayOps):
 
     def largest(self, x: Any, count: int) -> Any:
         if jax.process_count() > 1:  # `top_k` would gather the shares of all devices first
-            return jnp.argsort(-x)[:count]
+            return jnp.argsort(-x)[..., :count]
         return jax.lax.top_k(x, count)[1]
 
     def bitcast(self, x: Any, dtype: str) -> Any:
@@ -54,7 +54,11 @@ class ArrayOps(protocol.ArrayOps):
         shares = _shares(len(x)) if needs.bins else 1
         compiler = self.compiler(_devices() // shares)
         words, static = _compiled_reduction(self, x, kept_rows, needs, thinned, shares, compiler)
-        return words, static.packing
+        return words, static.fact
+
+    def compiler_of(self, x: Any) -> Compiler | None:
+        is_whole = isinstance(x, jax.core.Tracer) and _shares(len(x)) == 1
+        return self.compiler(_devices()) if is_whole else None
 
     def compiler(self, devices: int) -> Compiler | None:
         platform = jax.default_backend()
@@ -86,12 +90,6 @@ def _shares(rows: int) -> int:
     return 1 if rows % _devices() else _devices()
 
 
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Static:
-    packing: Packing
-
-
 @functools.partial(jax.jit, static_argnums=(0, 3, 4, 5, 6))
 def _compiled_reduction(
     ops: ArrayOps,
@@ -101,12 +99,12 @@ def _compiled_reduction(
     thinned: bool,
     shares: int,
     compiler: Compiler | None,
-) -> tuple[Any, _Static]:
+) -> tuple[Any, Static]:
     """Traced once for each shape, however many layers have it."""
 
-    def of_share(x: Any, kept_rows: Any) -> tuple[Any, _Static]:
+    def of_share(x: Any, kept_rows: Any) -> tuple[Any, Static]:
         words, packing = reduce(ops, x, kept_rows, needs, thinned, shares, compiler)
-        return words, _Static(packing)
+        return words, Static(packing)
 
     if shares == 1:
         return of_share(x, kept_rows)

@@ -1,6 +1,7 @@
 """XLA's own operations, in JAX."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from keras_activations.summaries import compiler
+from keras_activations.summaries.compiler import Fact, Traceable
 
 _COMBINE = {"sum": lax.add, "min": lax.min, "max": lax.max}
 _ONE_EACH = lax.ScatterDimensionNumbers((), (0,), (0,))
@@ -45,6 +47,17 @@ class Compiler(compiler.Compiler):
         ones = jnp.ones(index.size, counts.dtype)
         return lax.scatter_add(counts, index.reshape(-1, 1), ones, _ONE_EACH, mode="drop")
 
+    def for_each(self, function: Callable[..., list[Any]], stacks: Sequence[Any]) -> list[Any]:
+        if self.on_cpu:  # where a launch costs little, and a slice stays in the cache
+            return list(lax.map(lambda slices: function(*slices), stacks))
+        return jax.vmap(function)(*stacks)
+
+    def traced_once(
+        self, function: Traceable[Fact], arrays: Sequence[Sequence[Any]], *settings: Hashable
+    ) -> tuple[list[Any], Fact]:
+        found, static = _traced(function, self, settings, arrays)
+        return found, static.fact
+
     def in_copies(self, index: Any, counted: Any, length: int) -> Any:
         if self.on_tpu:
             return _by_product(jnp.where(counted, index, -1), length)
@@ -55,6 +68,20 @@ class Compiler(compiler.Compiler):
         shares = (x.reshape(self.devices, -1, x.shape[1]) for x in (index, counted))
         counts = jax.vmap(lambda own, flags: in_copies(own, flags, length))(*shares)
         return counts.sum(0, dtype=counts.dtype)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Static:
+    """Travels among a compiled function's results."""
+
+    fact: Any
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _traced(function: Any, compiler: Compiler, settings: Any, arrays: Any) -> tuple[Any, Static]:
+    found, fact = function(compiler, arrays, *settings)
+    return found, Static(fact)
 
 
 def _by_product(index: Any, length: int) -> Any:

@@ -12,6 +12,7 @@ from keras_activations.summaries import array_ops, reduce, trial
 from keras_activations.summaries.compiler import Compiler
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.reduce import Packing
+from keras_activations.summaries.together import Together
 
 # A compiled branch for finite values doubles the graph, which a smaller tensor does not repay.
 VALUES_FOR_A_BRANCH = 1 << 17
@@ -27,6 +28,10 @@ class ArrayOps(array_ops.ArrayOps, ABC):
     def reduce(self, x: Any, kept_rows: Any, needs: Needs) -> tuple[Any, Packing]:
         return reduce.reduce(self, x, kept_rows, needs, self.must_thin())
 
+    def compiler_of(self, x: Any) -> Compiler | None:
+        """If XLA will compile the step, and these rows can be summarized with its other tensors."""
+        return None
+
     def trusted(self, compiler: Compiler, run: Callable[..., Any]) -> Compiler | None:
         """The compiler, unless it fails or gives another summary on this device at its first use.
 
@@ -37,12 +42,15 @@ class ArrayOps(array_ops.ArrayOps, ABC):
             packings = []
 
             def words(x: Any, kept: Any) -> Any:
-                thinned = not compiler.on_cpu
-                vector, packing = reduce.reduce(self, x, kept, needs, thinned, compiler=compiler)
+                both: Together[int] = Together(compiler, thinned=not compiler.on_cpu)
+                both.add(0, -x, ~kept, needs)  # a neighbour in the stack, which must leave no mark
+                both.add(1, x, kept, needs)
+                [(_, vector, packing)] = both.finish()
                 packings.append(packing)
                 return vector
 
-            return reduce.unpack(np.asarray(run(words, values, kept_rows)), packings[0])[0]
+            found = np.asarray(run(words, values, kept_rows))
+            return reduce.unpack(found, packings[0], len(found) // 2)[0]
 
         if compiler not in _trusted:
             with ThreadPoolExecutor(1) as outside:  # of the step that is being traced

@@ -116,10 +116,10 @@ class ArrayOps(protocol.ArrayOps):
         return tf.range(self.constant(length, like))
 
     def cumsum(self, x: Any) -> Any:
-        return tf.cumsum(x)
+        return tf.cumsum(x, -1)
 
     def take(self, x: Any, indices: Any) -> Any:
-        return tf.gather(x, indices)
+        return tf.gather(x, indices, axis=len(x.shape) - 1, batch_dims=len(indices.shape) - 1)
 
     def largest(self, x: Any, count: int) -> Any:
         return tf.math.top_k(x, count, sorted=False).indices
@@ -177,6 +177,9 @@ class ArrayOps(protocol.ArrayOps):
             lambda: words(*traced(*_in_few_sizes(x, kept_rows), compiler)),
         )
         return vector, packings[0]
+
+    def compiler_of(self, x: Any) -> Any:
+        return self.compiler() if not tf.executing_eagerly() and under_xla() else None
 
     def compiler(self) -> Any:
         def run(function: Callable[..., Any], *arrays: Any) -> Any:

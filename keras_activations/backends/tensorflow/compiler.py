@@ -2,12 +2,13 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from keras_activations.summaries import compiler
+from keras_activations.summaries.compiler import Fact, Traceable
 
 _COMBINE = {"sum": tf.add, "min": tf.minimum, "max": tf.maximum}
 
@@ -35,6 +36,32 @@ class Compiler(compiler.Compiler):
     def add_ones(self, counts: Any, index: Any) -> Any:
         index = tf.reshape(index, [-1])
         return tf.tensor_scatter_nd_add(counts, index[:, None], tf.ones_like(index, counts.dtype))
+
+    def for_each(self, function: Callable[..., list[Any]], stacks: Sequence[Any]) -> list[Any]:
+        """A loop, since TensorFlow cannot vectorize `reduce`."""
+        specs = [tf.TensorSpec(stack.shape[1:], stack.dtype) for stack in stacks]
+        body = tf.function(function, autograph=False).get_concrete_function(*specs)
+        results = [tf.TensorSpec(x.shape, x.dtype) for x in body.structured_outputs]
+        return list(tf.map_fn(lambda slices: body(*slices), stacks, fn_output_signature=results))
+
+    def traced_once(
+        self, function: Traceable[Fact], arrays: Sequence[Sequence[Any]], *settings: Hashable
+    ) -> tuple[list[Any], Fact]:
+        specs = tuple(tuple(tf.TensorSpec(x.shape, x.dtype) for x in some) for some in arrays)
+        traced, fact = _traced(function, self, settings, specs)
+        return traced(tuple(map(tuple, arrays))), fact
+
+
+@functools.lru_cache(maxsize=256)
+def _traced(function: Any, compiler: Compiler, settings: Any, specs: Any) -> tuple[Any, Any]:
+    facts = []
+
+    def of_arrays(arrays: Any) -> Any:
+        found, fact = function(compiler, arrays, *settings)
+        facts.append(fact)
+        return found
+
+    return tf.function(of_arrays, autograph=False).get_concrete_function(specs), facts[0]
 
 
 def _xla() -> Any:

@@ -35,8 +35,7 @@ class ArrayOps(protocol.ArrayOps):
         return torch.arange(length, dtype=like.dtype, device=like.device)
 
     def take(self, x: Any, indices: Any) -> Any:
-        # Indexing with a single number would wait for the device, to read it.
-        return x.index_select(0, indices.reshape(-1)).reshape(indices.shape)
+        return x.index_select(0, indices)
 
     def largest(self, x: Any, count: int) -> Any:
         return x.topk(count, sorted=False).indices
