@@ -1,12 +1,19 @@
-"""Work for other threads, above all reading a step while the device runs the next one."""
+"""Work for other threads, above all reading steps while the device runs the next ones."""
 
+import collections
 import os
+import threading
+import time
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 Result = TypeVar("Result")
+
+NAP_SECONDS = 0.1
+# What may wait. Exports take memory beside the next steps'.
+MOST_STEPS, MOST_BYTES = 16, 32 << 20
 
 _reader = ThreadPoolExecutor(1, thread_name_prefix="keras-activations-reader")
 _unfinished: set[Future[None]] = set()
@@ -21,20 +28,80 @@ def submit(pool: ThreadPoolExecutor, work: Callable[[], Result]) -> Future[Resul
         return done
 
 
+class _Nap:
+    """Steps that are read in a row find the code in the cache, and take a third of the time."""
+
+    def __init__(self) -> None:
+        self._alarm = threading.Condition()
+        self._woke_at = 0.0  # work from before then waits no longer
+
+    def take(self, since: float) -> None:
+        with self._alarm:
+            if since > self._woke_at:
+                self._alarm.wait(since + NAP_SECONDS - time.perf_counter())
+                self._woke_at = time.perf_counter()
+
+    def end(self) -> None:
+        with self._alarm:
+            self._woke_at = time.perf_counter()
+            self._alarm.notify()
+
+
+_nap = _Nap()
+
+
 def start(work: Callable[[], None]) -> Future[None]:
-    """In the background, after all earlier work."""
-    future = submit(_reader, work)
+    """In the background, soon, and after all earlier work."""
+    since, caller = time.perf_counter(), threading.get_ident()
+
+    def after_nap() -> None:
+        if threading.get_ident() != caller:
+            _nap.take(since)
+        work()
+
+    future = submit(_reader, after_nap)
     _unfinished.add(future)
     future.add_done_callback(_unfinished.discard)
     return future
 
 
-def wait(future: Future[None]) -> None:
-    future.result()
-
-
 def catch_up(seconds: float | None = None) -> None:
-    futures.wait(_unfinished.copy(), seconds)
+    if unfinished := _unfinished.copy():
+        _nap.end()
+        futures.wait(unfinished, seconds)
+
+
+class Backlog:
+    """One model's steps that have yet to be read."""
+
+    def __init__(self) -> None:
+        self._steps: collections.deque[tuple[Future[None], int]] = collections.deque()
+
+    def __bool__(self) -> bool:
+        return bool(self._steps)
+
+    def add(self, read: Callable[[], None], size: int) -> None:
+        """`size`: the bytes that it holds meanwhile. Waits until there is room for them."""
+        while self._steps and (self._steps[0][0].done() or self._fullness(size) > 1):
+            self._wait_for_oldest()
+        is_urgent = self._fullness(size) >= 0.5
+        self._steps.append((start(read), size))
+        if is_urgent:
+            _nap.end()
+
+    def wait(self) -> None:
+        while self._steps:
+            self._wait_for_oldest()
+
+    def _fullness(self, one_more: int) -> float:
+        size = one_more + sum(size for _, size in self._steps)
+        return max((len(self._steps) + 1) / MOST_STEPS, size / MOST_BYTES)
+
+    def _wait_for_oldest(self) -> None:
+        if not (oldest := self._steps[0][0]).done():
+            _nap.end()
+        oldest.result()
+        self._steps.popleft()
 
 
 if hasattr(os, "register_at_fork"):  # a child has no thread to finish them

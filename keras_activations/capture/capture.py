@@ -17,9 +17,6 @@ from keras_activations.capture.taps import Taps
 from keras_activations.capture.wrappers import Wrappers
 from keras_activations.kinds import OUTPUT_GRAD
 
-# Exports that wait take memory beside the next step's.
-_MOST_WAITING_BYTES = 32 << 20
-
 
 class StepNotTaken(Exception):
     """The second function has failed and left no mark, so another may take the step."""
@@ -29,7 +26,7 @@ class Unread(NamedTuple):
     """A step that has been started. An asynchronous backend may still be at it."""
 
     read: Callable[[], Reading] = Reading
-    can_wait: bool = False  # for another thread, while the next step runs
+    waiting_bytes: int | None = None  # as in `Transfer`
 
 
 class Capture:
@@ -60,9 +57,9 @@ class Capture:
         except Exception as error:
             reading = _failed(error)
             return Unread(lambda: reading)
-        size = transfer.waiting_bytes
-        can_wait = size is not None and size <= _MOST_WAITING_BYTES
-        return Unread(lambda: self._read(transfer), can_wait)
+        # Each try at a fault means compiling, so the next step must know how many have failed.
+        size = None if self.is_spoiled else transfer.waiting_bytes
+        return Unread(lambda: self._read(transfer), size)
 
     def _record(self, trace: Trace, run_step: Callable[[], object], batch: object) -> object:
         recorder = Recorder(self._taps, trace, self._reducer(trace))

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from keras_activations import kinds
+import numpy as np
+
+from keras_activations import backlog, kinds
 from keras_activations.capture.request import LEARNING_RATE, MODEL, PENALTY, series_of
 from keras_activations.consumers.pool import Pool
 from keras_activations.diagnosis import causes
@@ -43,6 +45,8 @@ class Examiner:
         self._known = list(diagnoser.reported)
         self._announced: list[Finding] = []
         self._weights_before: dict[Moment, Mapping[str, WeightSample]] = {}
+        # A step may be read late, and is not to be judged by the targets of later ones.
+        self._targets: dict[Moment, tuple[Mapping[str, np.ndarray], object]] = {}
         self._has_validated = False
         self._latest: Record | None = None
 
@@ -84,6 +88,7 @@ class Examiner:
         if self._since_first(moment.step) < 1.5 * evidence.saw_units_at + FIRST_EXTRA_LOOK:
             return False
         evidence.saw_units_at = self._since_first(moment.step)
+        backlog.catch_up()
         is_alike = any(head.is_alike for head in evidence.heads.values())
         # Dropout hides that the predictions are alike.
         may_be_alike = any(facts.drops for facts in evidence.facts.layers.values())
@@ -103,9 +108,10 @@ class Examiner:
         """Returns whether the weights must be read again right after this step."""
         evidence, moment = self._evidence, step.moment
         in_validation = moment.phase == "validation"
-        is_full = evidence.targets and all(y.is_full for y in evidence.targets.values())
+        samples = list(evidence.targets.values())  # at once, as the reader may add one
+        is_full = samples and all(y.is_full for y in samples)
         if evidence.facts.losses and (self.wants_targets(moment) if in_validation else not is_full):
-            evidence.add_targets(*step.targets(), in_validation)
+            self._targets[moment] = step.targets()
         if moment.phase != "train" or not is_look or self._run.processes.share_tensors:
             return False
         if (since := self._since_first(moment.step)) < evidence.next_weighing:
@@ -116,8 +122,14 @@ class Examiner:
         evidence.next_weighing, self._weights_before[moment] = max(2 * since, 1), weights
         return bool(weights)
 
+    def take_targets(self, moment: Moment) -> None:
+        """Those that `before` has fetched, once it is that step's turn."""
+        if (found := self._targets.pop(moment, None)) is not None:
+            self._evidence.add_targets(*found, moment.phase == "validation")
+
     def after(self, step: "Step") -> None:
         """Does nothing unless `before` has asked for it."""
+        self.take_targets(step.moment)
         before = self._weights_before.pop(step.moment, None)
         if before and (after := step.weight_samples(is_first=False)):
             self._evidence.add_update(step.moment.step, before, after)
@@ -148,6 +160,7 @@ class Examiner:
 
     def explain_failure(self, step: "Step") -> list[Finding]:
         """A framework that refuses the targets seldom says which layer they do not fit."""
+        self.take_targets(step.moment)
         if not self._evidence.targets:
             return []
         return self._announce(self._diagnoser.blame_targets(step.moment.step, step.planned_heads()))

@@ -170,10 +170,10 @@ class Logger(Consumer):
         elif self._run.is_own_loop and self._settings.logs_training:
             self._awaits_loss = self._of_all_processes(pool)  # the loss may reach only some
         elif self._settings.on_spike or self._is_look(moment):
-            record, pool = (
-                Record("train", moment.step, step.wall_time),
-                self._of_all_processes(pool),
-            )
+            pool = self._of_all_processes(pool)
+            if self._examiner:
+                self._examiner.take_targets(moment)
+            record = Record("train", moment.step, step.wall_time)
             self._write(record, pool, self._is_logged(moment), step.rows)
         if self._examiner:  # last, so that a fault here leaves no other process waiting
             self._examiner.after(step)

@@ -176,9 +176,8 @@ class Diagnoser:
                 head = heads.find_head(seen, outputs)
                 head = head._replace(is_masked=_is_masked(seen, evidence))
             evidence.heads[seen.name] = head
-        is_alike = bool(predictions) and all(head.is_alike for head in evidence.heads.values())
         if evidence.began_alike is None and predictions:
-            evidence.began_alike = is_alike
+            evidence.began_alike = all(head.is_alike for head in evidence.heads.values())
         first_input = next((seen.summary for seen in tensors if seen.kind == kinds.INPUT), None)
         evidence.has_nonfinite_inputs |= bool(first_input and first_input.finite < first_input.size)
         if evidence.entering is None:

@@ -125,10 +125,14 @@ class _KerasStep(Step):
     def batch(self) -> dict[str, Any]:
         return to_numpy(batch_fields(self._batch))
 
-    @property
+    @cached_property
     def rows(self) -> int:
         arrays = tensors_in(batch_fields(self._batch)["x"])
         return next((x.shape[0] or 0 for x in arrays if len(getattr(x, "shape", ()))), 0)
+
+    def let_go(self) -> None:
+        self.rows  # noqa: B018
+        del self._call, self._batch
 
     def targets(self) -> tuple[dict[str, np.ndarray], object]:
         fields = batch_fields(self._batch)

@@ -7,7 +7,6 @@ import logging
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 
 import keras
 import numpy as np
@@ -34,7 +33,7 @@ class Session:
         self.clock = Clock()
         self._model_token = object()
         self._runs: weakref.WeakKeyDictionary[Run, object] = weakref.WeakKeyDictionary()
-        self._reading: Future[None] | None = None
+        self._backlog = backlog.Backlog()
         self._warnings: collections.deque[str] = collections.deque()
 
     def run(self, model: keras.Model, mode: str, key: object, optimizers: Sequence[object]) -> Run:
@@ -64,7 +63,7 @@ class Session:
         try:
             unread = _run(step, requests, failures)
         except Exception:
-            self._await_reader()
+            self._backlog.wait()
             with self._collecting_warnings(due):
                 for each in due:
                     each.safely("explain a failed step", lambda consumer: consumer.abandon(step))
@@ -79,8 +78,10 @@ class Session:
                 reading, step.wall_time = unread.read(), time.time()
                 return [each.receive(step, requests[each], failures[each], reading) for each in due]
 
-        self._await_reader()  # in order, and never more than one step behind
-        self._deliver(read_and_deliver, due, unread.can_wait)
+        size = None if any(failures.values()) else unread.waiting_bytes
+        if _can_wait(due, size):
+            step.let_go()
+        self._deliver(read_and_deliver, due, size)
 
     def give_loss(
         self, step: Step, due: Sequence[Subscription], loss: Callable[[], np.ndarray | None]
@@ -91,17 +92,17 @@ class Session:
                     s.safely("take the loss", lambda c: c.receive_loss(step, loss())) for s in due
                 ]
 
-        self._deliver(deliver, due, can_wait=self._reading is not None)  # behind its step
+        self._deliver(deliver, due, 0 if self._backlog else None)  # behind its step
 
     def end_epoch(self, subscriptions: Sequence[Subscription], logs: Mapping[str, float]) -> None:
-        self._await_reader()
+        self._backlog.wait()
         with self._collecting_warnings(subscriptions):
             for each in subscriptions:
                 each.safely("end an epoch", lambda c: c.end_epoch(self.clock.completed, logs))
         self.issue_warnings()
 
     def end(self, subscriptions: Sequence[Subscription], phase: str, ends_run: bool) -> None:
-        self._await_reader()
+        self._backlog.wait()
         step = self.clock.completed
         with self._collecting_warnings(subscriptions):
             for each in subscriptions:
@@ -112,7 +113,7 @@ class Session:
         self.issue_warnings()
 
     def catch_up(self) -> None:
-        self._await_reader()
+        self._backlog.wait()
         self.issue_warnings()
 
     def issue_warnings(self, issue: Callable[[str], None] = errors.warn) -> None:
@@ -124,7 +125,7 @@ class Session:
         self,
         deliver: Callable[[], list[Action | None]],
         due: Sequence[Subscription],
-        can_wait: bool,
+        waiting_bytes: int | None,
     ) -> None:
         def in_background() -> None:
             try:
@@ -133,16 +134,11 @@ class Session:
                 names = " and ".join(subscription.name for subscription in due)
                 self._warnings.append(f"{names}: a step is not logged ({errors.describe(error)}).")
 
-        if can_wait and all(subscription.can_wait for subscription in due):
-            self._reading = backlog.start(in_background)
+        if _can_wait(due, waiting_bytes):
+            self._backlog.add(in_background, waiting_bytes or 0)
         else:
-            self._await_reader()
+            self._backlog.wait()
             self._act(deliver())
-
-    def _await_reader(self) -> None:
-        if self._reading is not None:
-            backlog.wait(self._reading)
-            self._reading = None
 
     @contextlib.contextmanager
     def _collecting_warnings(self, subscriptions: Iterable[Subscription]) -> Iterator[None]:
@@ -160,6 +156,10 @@ class Session:
         with contextlib.ExitStack() as stack:
             for action in filter(None, reversed([*actions, self.issue_warnings])):
                 stack.callback(action)
+
+
+def _can_wait(due: Sequence[Subscription], size: int | None) -> bool:
+    return size is not None and size <= backlog.MOST_BYTES and all(each.can_wait for each in due)
 
 
 def _run(

@@ -58,10 +58,13 @@ class Step(ABC):
         """The fields of `Batch` that the driver knows, in NumPy."""
         return {}
 
-    @property
+    @cached_property
     def rows(self) -> int:
         """Of the batch; 0 if that is not known."""
         return 0
+
+    def let_go(self) -> None:  # noqa: B027
+        """Of the batch and the model's state, since this step will wait to be read."""
 
     def targets(self) -> tuple[dict[str, np.ndarray], object]:
         """By their output's tensor name, and the sample weights."""

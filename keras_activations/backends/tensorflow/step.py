@@ -13,9 +13,6 @@ from keras_activations.backends.tensorflow import private, variables
 from keras_activations.backends.tensorflow.export import Trace
 from keras_activations.backends.tensorflow.tensors import replica_index
 
-# The step is over by now, so only long work gains from being handed to another thread.
-_BYTES_FOR_A_THREAD = 4 << 20
-
 
 class SecondFunction(protocol.SecondFunction):
     def __init__(self, step: StepFunction, record: Recording, taps_gradients: bool) -> None:
@@ -77,7 +74,7 @@ class SecondFunction(protocol.SecondFunction):
                     variable.assign(0)
         replicas = [ran[replica].exports(results) for replica in sorted(ran)]
         size = sum(x.nbytes for exports in replicas for _, sent in exports for x in sent or ())
-        return Transfer(lambda: replicas, size if size >= _BYTES_FOR_A_THREAD else None)
+        return Transfer(lambda: replicas, size)
 
     def can_retry(self, arguments: object, error: Exception) -> bool:
         # An XLA step changes its variables all at once, at its end; tracing changes none.
