@@ -43,7 +43,7 @@ def summarize(
     mask: np.ndarray | None = None,
     team: Team | None = None,
 ) -> Summary:
-    """`team`: threads that leave no core free for our own. Only the kernel can run on them."""
+    """`team`: threads that leave no core free for our own."""
     job = Job(values, needs, axis, mask)
     if team is None:
         return summarize_all([job])[0]
@@ -95,8 +95,13 @@ def _rows(job: Job) -> np.ndarray:
 
 def _summarize(tasks: Sequence[Task], team: Team = ALONE) -> list[Summary]:
     kernel = _kernel()
-    found = kernel(tasks, team) if kernel else [blocks.summarize(*task) for task in tasks]
+    found = kernel(tasks, team) if kernel else [_in_blocks(*task, team) for task in tasks]
     return [summary or _otherwise(*task, team) for task, summary in zip(tasks, found, strict=True)]
+
+
+def _in_blocks(rows: np.ndarray, needs: Needs, team: Team) -> Summary | None:
+    is_large = rows.size * _NUMPYS_SLOWNESS >= _VALUES_FOR_A_THREAD
+    return blocks.summarize(rows, needs, (team if is_large else ALONE).passes)
 
 
 def _otherwise(rows: np.ndarray, needs: Needs, team: Team) -> Summary:

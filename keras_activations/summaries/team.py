@@ -6,12 +6,15 @@ import os
 import sys
 from typing import NamedTuple
 
+from keras_activations.summaries.passes import IN_NUMPY, Passes
+
 
 class Team(NamedTuple):
-    """A framework's OpenMP threads."""
+    """A framework's threads: through OpenMP for the kernel, or else through its operations."""
 
     entry: int  # the address of its `GOMP_parallel`
     size: int
+    passes: Passes = IN_NUMPY
 
 
 ALONE = Team(0, 1)

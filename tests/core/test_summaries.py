@@ -36,15 +36,20 @@ tensors = st.one_of(
 )
 
 
-@pytest.fixture(params=["kernel", "thinned", "openmp", "blocks", "general"], autouse=True)
+@pytest.fixture(params=["kernel", "thinned", "openmp", "blocks", "torch", "general"], autouse=True)
 def route(request, monkeypatch):
     assert host._kernel()
-    if request.param in ("blocks", "general", "thinned"):
+    if request.param in ("blocks", "torch", "general", "thinned"):
         monkeypatch.setattr(host, "_kernel", lambda: None)
     if request.param in ("general", "thinned"):
-        monkeypatch.setattr(blocks, "summarize", lambda rows, needs: None)
+        monkeypatch.setattr(blocks, "summarize", lambda *_: None)
     if request.param == "blocks":
         monkeypatch.setattr(blocks, "_VALUES_IN_A_BLOCK", 1 << 12)
+    elif request.param == "torch":
+        from keras_activations.backends.torch.passes import Passes
+
+        monkeypatch.setattr(blocks, "_VALUES_IN_A_BLOCK", 1 << 14)
+        monkeypatch.setattr(host, "_in_blocks", lambda *task: blocks.summarize(*task[:2], Passes()))
     elif request.param == "general":
         without_numba = np.errstate(all="ignore")(buckets.choose)
         monkeypatch.setattr(summary_module, "_chooser", lambda: without_numba)

@@ -10,9 +10,11 @@ from keras_activations.backends import protocol
 from keras_activations.backends.torch import private
 from keras_activations.backends.torch.array_ops import ArrayOps
 from keras_activations.backends.torch.kernel.devices import KERNEL
+from keras_activations.backends.torch.passes import Passes
 from keras_activations.summaries.team import ALONE, Team, openmp_entry
 
 _OPENMP = openmp_entry(private.library()) if torch.backends.openmp.is_available() else 0
+_PASSES = Passes()
 
 
 class Tensors(ArrayOps, protocol.Tensors):
@@ -38,7 +40,8 @@ class Tensors(ArrayOps, protocol.Tensors):
         return x.device
 
     def team(self) -> Team:
-        return Team(_OPENMP, torch.get_num_threads()) if _OPENMP else ALONE
+        threads = torch.get_num_threads()
+        return Team(_OPENMP, threads if _OPENMP else 1, _PASSES) if threads > 1 else ALONE
 
     def version(self, x: Any) -> int:
         return private.version(x)
