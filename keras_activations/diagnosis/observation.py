@@ -127,12 +127,24 @@ class Fault(NamedTuple):
         return Finding(self.kind, self.path, began, float(self.value), message)
 
 
-class Silence(NamedTuple):
+class Silence:
     """For each unit of a layer: how long it has given nothing but zeros."""
 
-    rows: np.ndarray
-    steps: np.ndarray
-    since: np.ndarray
+    def __init__(self, units: int) -> None:
+        self.is_active = np.ones(units, bool)  # at the latest step
+        self._rows = self._steps = 0  # that the layer has seen
+        self._rows_before, self._steps_before, self.since = np.zeros((3, units), np.int64)
+
+    def extend(self, nonzero: np.ndarray, rows: int, batches: int, step: int) -> None:
+        may_begin, self.is_active = self.is_active, nonzero.astype(bool)
+        self._rows_before[may_begin], self._steps_before[may_begin] = self._rows, self._steps
+        self.since[may_begin] = step
+        self._rows, self._steps = self._rows + rows, self._steps + batches
+
+    def lasting(self, rows: int, steps: int) -> np.ndarray:
+        """Which units have been silent for at least so long."""
+        has_rows = self._rows_before <= self._rows - rows
+        return has_rows & (self._steps_before <= self._steps - steps) & ~self.is_active
 
 
 class Streak(NamedTuple):

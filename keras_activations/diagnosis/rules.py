@@ -31,29 +31,24 @@ Profile = Sequence[tuple[Observation, float]]
 
 
 def extend_silence(before: Silence | None, seen: Observation, step: int) -> Silence:
-    """Changes `before`: with many narrow layers, new arrays at every step take too long."""
+    """Changes `before`."""
     nonzero = seen.summary.totals["unit_nonzero"]
-    if before is None or len(before.rows) != len(nonzero):
-        before = Silence(*np.zeros((3, len(nonzero)), np.int64))
-    rows, steps, since = before
-    since[np.logical_not(steps)] = step
-    rows += seen.summary.size // len(nonzero)
-    steps += seen.batches
-    is_active = nonzero.astype(bool)
-    rows[is_active] = steps[is_active] = 0
+    if before is None or len(before.is_active) != len(nonzero):
+        before = Silence(len(nonzero))
+    before.extend(nonzero, seen.summary.size // len(nonzero), seen.batches, step)
     return before
 
 
 def dead(seen: Observation, silence: Silence) -> Fault | None:
-    most = DEAD_SHARE * len(silence.steps)
-    if np.count_nonzero(silence.steps) <= most:
+    units = len(silence.is_active)
+    if units - np.count_nonzero(silence.is_active) <= (most := DEAD_SHARE * units):
         return None
-    is_dead = (silence.rows >= ENOUGH_ROWS) & (silence.steps >= ENOUGH_STEPS)
+    is_dead = silence.lasting(ENOUGH_ROWS, ENOUGH_STEPS)
     return _dead(seen, silence, is_dead) if np.count_nonzero(is_dead) > most else None
 
 
 def wholly_dead(seen: Observation, silence: Silence) -> Fault | None:
-    is_dead = silence.rows >= ENOUGH_ROWS_IF_ALL_DEAD
+    is_dead = silence.lasting(ENOUGH_ROWS_IF_ALL_DEAD, 0)
     return _dead(seen, silence, is_dead) if is_dead.all() else None
 
 

@@ -4,6 +4,7 @@ Numba compiles this module as well, so it keeps to what Numba knows of NumPy.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,8 @@ TAIL, BULK_OF_RANGE = 0.0075, 1 / 8
 _FRACTIONS = np.arange(3, 398) / 400 - 1e-12
 _LOWER_QUARTILE, _UPPER_QUARTILE = 97, 297
 _FAR_OUT = np.array([1e-3, 1e-4, 1e-5])  # a long tail gets an edge at each of these shares
-_GOAL_ONCE_UNEVEN = 0.6  # of the allowed error
+# Shares of the allowed error that uneven buckets aim for, in turn.
+_GOALS = np.array([0.6, 0.9, 1, 1.4, 2, 3, 5, 10, 30, 100])
 _SPIKE = 0.02  # the values of a cell that holds this share may all be the same
 # A width below the values' own precision would make edges that float64 cannot hold.
 _FINEST_RELATIVE_EXPONENT = -50
@@ -34,8 +36,9 @@ def choose(
     cell = count_up_to(below[1:], ranks)
     left, right = take(lows, cell), take(highs, cell)
     truth = spread_evenly(ranks, cell, lows, highs, below)
-    share = (take(below[1:], cell) - take(below, cell)) / below[-1]
-    allowed = _allowed(truth, right - left, share, bins)
+    under_left, under_right = take(below, cell), take(below[1:], cell)
+    allowed = _allowed(truth, right - left, (under_right - under_left) / below[-1], bins)
+    quantiles = ranks, truth, allowed, left, right, under_left, under_right
 
     fixed = _around_zeros(lows, highs, below, bins)
     start, stop, room = low, high, bins - len(fixed) // 2  # zero is an even edge in any case
@@ -44,25 +47,25 @@ def choose(
         far = _FAR_OUT[: bins // 16] * below[-1]
         lower = lows[count_up_to(below[1:], far[::-1].copy())]
         fixed = joined(fixed, joined(lower, highs[count_up_to(below[1:], below[-1] - far)]))
+    goals = _GOALS
     while True:
         edges = joined(ends, _usable(joined(_even_edges(start, stop, room), fixed), lows, highs))
-        goal = 1.0
-        while True:
-            under = take(below, count_up_to(highs, edges))
-            bucket = count_up_to(under[1:], ranks)
-            error = (spread_evenly(ranks, bucket, edges, edges[1:], under) - truth) / allowed
-            worst = largest_size(error)
-            if not worst > goal:
-                break
-            goal = _GOAL_ONCE_UNEVEN
-            needed = kept(edges[1:-1], under[2:] > under[:-2])  # empty neighbours become one
-            cuts = _cuts(edges, bucket, error, left, right, bins - 1 - len(needed))
-            if not len(cuts):
-                break
-            edges = joined(ends, joined(needed, cuts))
-        if not worst > 1 or room <= max(bins // 8, 2):
+        under = take(below, count_up_to(highs, edges))
+        bucket = count_up_to(under[1:], ranks)
+        error = (spread_evenly(ranks, bucket, edges, edges[1:], under) - truth) / allowed
+        if not largest_size(error) > 1:
             return edges, under[1:] - under[:-1]
-        room //= 2  # fewer even buckets leave more to split with
+        needed = kept(edges[1:-1], under[2:] > under[:-2])  # empty neighbours become one
+        spare, is_last = bins - 1 - len(needed), room <= max(bins // 8, 2)
+        for goal in goals if is_last else kept(goals, goals < 1):
+            cuts = _cuts(edges, under, kept(bucket, np.abs(error) > goal), quantiles, goal, spare)
+            if len(cuts) <= spare:
+                edges = joined(ends, joined(needed, cuts))
+                under = take(below, count_up_to(highs, edges))
+                return edges, under[1:] - under[:-1]
+        if is_last:
+            return edges, under[1:] - under[:-1]
+        room, goals = room // 2, _GOALS[1:]  # fewer even buckets leave more to split with
 
 
 def count_up_to(values: np.ndarray, limits: np.ndarray) -> np.ndarray:
@@ -85,10 +88,9 @@ def largest_size(values: np.ndarray) -> float:
     return float(np.abs(values).max())
 
 
-def peaks(values: np.ndarray, least: float) -> np.ndarray:
-    """The places of those that are above `least` in size, and no smaller than their neighbours."""
-    size = np.abs(np.concatenate(([0], values, [0])))
-    return np.flatnonzero((size[1:-1] > least) & (size[1:-1] >= np.maximum(size[:-2], size[2:])))
+def listed(values: np.ndarray) -> Any:
+    """For a loop in Python."""
+    return values.tolist()
 
 
 def kept(values: np.ndarray, flags: np.ndarray) -> np.ndarray:
@@ -165,26 +167,54 @@ def _usable(edges: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarra
 
 
 def _cuts(
-    edges: np.ndarray,
-    bucket: np.ndarray,
-    error: np.ndarray,
-    left: np.ndarray,
-    right: np.ndarray,
-    most: int,
+    edges: np.ndarray, under: np.ndarray, off: np.ndarray, quantiles: Any, goal: float, spare: int
 ) -> np.ndarray:
-    """For each of the buckets that are furthest off: an end of its worst quantile's cell."""
-    worst, cuts = np.zeros(len(edges)), np.zeros(len(edges))
-    for at in peaks(error, _GOAL_ONCE_UNEVEN):
-        own, size = bucket[at], abs(error[at])
-        can_left, can_right = left[at] > edges[own], right[at] < edges[own + 1]
-        if size > worst[own] and (can_left or can_right):
-            worst[own] = size
-            cuts[own] = right[at] if can_right and (error[at] > 0 or not can_left) else left[at]
-    # Those that miss the bound come first, so that the others take no edge that they will need.
-    chosen = worst > (1.0 if largest_size(worst) > 1 else 0.0)
-    if chosen.sum() > most:
-        chosen[:] = False
-        for _ in range(most):
-            own = worst.argmax()
-            chosen[own], worst[own] = True, 0
-    return kept(cuts, chosen)
+    """Ends of cells that bring the buckets in `off` within the goal. It stops beyond `spare`.
+
+    A bucket is a straight line from rank to value, and each quantile in it narrows the slopes that
+    it may have. So each new bucket goes on to the furthest end whose slope is still open.
+    """
+    ranks, truth, tolerance = (
+        listed(quantiles[0]),
+        listed(quantiles[1]),
+        listed(quantiles[2] * goal),
+    )
+    left, right = listed(quantiles[3]), listed(quantiles[4])
+    under_left, under_right = listed(quantiles[5]), listed(quantiles[6])
+    starts = listed(count_up_to(quantiles[0], under.astype(np.float64)))
+    ends, under_ends = listed(edges), listed(under)
+    cuts, count, done = np.empty(max(spare, 0) + 1), 0, -1
+    for bucket in listed(off):
+        at, stop = starts[bucket] * (bucket > done), starts[bucket + 1] * (bucket > done)
+        value, rank, done = ends[bucket], under_ends[bucket], bucket
+        while at < stop:
+            end, under_end = left[at], under_left[at]
+            if end <= value:
+                end, under_end = right[at], under_right[at]
+            flattest, steepest = -math.inf, math.inf
+            for last in range(at, stop):
+                run, rise = ranks[last] - rank, truth[last] - value
+                if rise - tolerance[last] > flattest * run:
+                    flattest = (rise - tolerance[last]) / run
+                if rise + tolerance[last] < steepest * run:
+                    steepest = (rise + tolerance[last]) / run
+                if flattest > steepest:
+                    break
+                if last + 1 == stop:
+                    beyond, under_beyond = ends[bucket + 1], under_ends[bucket + 1]
+                elif left[last + 1] > left[last]:
+                    beyond, under_beyond = left[last + 1], under_left[last + 1]
+                else:
+                    continue
+                if flattest <= (beyond - value) / (under_beyond - rank) <= steepest:
+                    end, under_end = beyond, under_beyond
+                elif flattest <= (right[last] - value) / (under_right[last] - rank) <= steepest:
+                    end, under_end = right[last], under_right[last]
+            if end < ends[bucket + 1]:
+                cuts[count], count = end, count + 1
+                if count > spare:
+                    return cuts
+            value, rank, at = end, under_end, at + (end <= value)  # past a cell without width
+            while at < stop and left[at] < value:
+                at += 1
+    return cuts[:count]

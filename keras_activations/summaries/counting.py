@@ -101,10 +101,11 @@ def read(words: np.ndarray, layout: Layout, wide: bool, finite: int) -> Grid:
         counts = words[header:].view(np.int64 if wide else np.int32)
         return grid_of(counts[: table.length], table, shift, first, last, finite)
     inner, below = thinning.read(words[header:], table, first, layout.kept_edges, finite)
-    edges = np.concatenate(([first], inner.clip(first, last + 1), [last + 1]))
-    counts = np.diff(below, prepend=0, append=finite)
-    used = counts.nonzero()[0]
-    return _grid(edges[used], edges[used + 1], counts[used], table, shift)
+    edges = np.concatenate(([first], np.minimum(np.maximum(inner, first), last + 1), [last + 1]))
+    below = np.concatenate(([0], below, [finite]))
+    counts = below[1:] - below[:-1]
+    ends, used = cells.values(edges << shift, table), counts.nonzero()[0]
+    return Grid(ends[used], ends[1:][used], counts[used])
 
 
 def grid_of(
@@ -118,9 +119,5 @@ def grid_of(
     # What is missing is zeros, or subnormals that the hardware took for zero.
     counts[min(max(0, first), last) - first] += finite - int(counts.sum(dtype=counts.dtype))
     used = (counts != 0).nonzero()[0]
-    return _grid(used + first, used + (first + 1), counts[used], table, shift)
-
-
-def _grid(starts: Any, stops: Any, counts: np.ndarray, table: cells.Table, shift: int) -> Grid:
-    values = cells.values(np.concatenate((starts, stops)) << shift, table)
-    return Grid(values[: len(counts)], values[len(counts) :], counts.astype(np.int64))
+    ends = cells.values(np.concatenate((used + first, used + (first + 1))) << shift, table)
+    return Grid(ends[: len(used)], ends[len(used) :], counts[used].astype(np.int64))

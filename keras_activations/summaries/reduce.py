@@ -1,5 +1,7 @@
 """A tensor reduced to one vector of 32-bit words, and that vector read back as a summary."""
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -193,19 +195,27 @@ def unpack(words: np.ndarray, packing: Packing, start: int = 0) -> tuple[Summary
 def _unpack_piece(words: np.ndarray, packing: Packing, start: int) -> tuple[Summary, int]:
     values: dict[str, Any] = {}
     dtypes = np.dtype(packing.dtype), np.dtype(count_dtype(packing.wide))
-    for name, is_count, power, by_unit in packing.fields:
+    for names, is_count, by_unit in _vectors(packing.fields):
         dtype = dtypes[is_count]
-        stop = start + (values["units"] if by_unit else 1) * (dtype.itemsize // 4)
+        stop = start + (values["units"] if by_unit else len(names)) * (dtype.itemsize // 4)
         numbers, start = words[start:stop].view(dtype), stop
-        value = numbers.astype(np.int64 if is_count else float) if by_unit else numbers.item()
+        found = [numbers.astype(np.int64 if is_count else float)] if by_unit else numbers.tolist()
+        values.update(zip(names, found, strict=True))
+    for name, _, power, _ in packing.fields:
         for _ in range(power):
-            value = value * 2.0 ** values["exponent"]
-        values[name] = value
+            values[name] = values[name] * 2.0 ** values["exponent"]
     summary, stop = _to_summary(values), start + packing.grid_words
     if packing.layout is not None and summary.finite:
         grid = words[start:stop]
         summary.grid = counting.read(grid, packing.layout, packing.wide, summary.finite)
     return summary, stop
+
+
+@functools.lru_cache(maxsize=256)
+def _vectors(fields: tuple[Field, ...]) -> list[tuple[list[str], bool, bool]]:
+    """Those of `pack_totals`: the names in each, and whether it holds counts, and is by unit."""
+    groups = itertools.groupby(fields, lambda field: (field.is_count, field.by_unit and field.name))
+    return [([field.name for field in group], key[0], bool(key[1])) for key, group in groups]
 
 
 def pack_count(ops: ArrayOps, counts: Sequence[Any]) -> Any:

@@ -211,6 +211,12 @@ def test_quantiles_whole_and_in_parts(name):
     assert_within_the_bound(merge([counted(part) for part in np.split(values, 8)], 64), values)
 
 
+@pytest.mark.parametrize("name", ["normal", "relu", "gelu", "tanh"])
+def test_quantiles_of_a_few_hundred_values(name):
+    for values in np.split(DISTRIBUTIONS[name][:64], 16):
+        assert_within_the_bound(counted(values), values)
+
+
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
 def test_quantiles_as_tensorboard_reads_them(name):
     histogram = counted(DISTRIBUTIONS[name]).histogram(64)

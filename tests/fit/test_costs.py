@@ -20,9 +20,11 @@ from fitting import (
 from keras import layers
 
 import keras_activations as ka
+from keras_activations import backlog
 from keras_activations.backends import current
 from keras_activations.capture import manifest
-from keras_activations.summaries import fast, host
+from keras_activations.session.session import Session
+from keras_activations.summaries import fast, host, together
 
 
 @pytest.fixture
@@ -62,19 +64,32 @@ def test_a_tensor_between_two_layers_is_summarized_once(monkeypatch):
     assert shapes == [(3, 4), (3, 5), (3, 6), (3, 1)]
 
 
-@pytest.mark.parametrize("has_numba", [True, False])
-def test_small_tensors_of_one_shape_leave_the_step_together(has_numba, transfers, monkeypatch):
-    if not has_numba:
-        monkeypatch.setattr(fast.Loader, "kernels", lambda self: None)
+def check_five_layers_of_one_shape(**options):
     stack = [layers.Dense(4, "relu", name=f"dense_{at}") for at in range(5)]
-    model, x = sequential((4,), *stack), normal(32, 4)
+    model, x = sequential((4,), *stack, **options), normal(32, 4)
     outputs = [x]
     for kernel, bias in (layer.get_weights() for layer in stack):
         outputs.append(np.maximum(outputs[-1] @ kernel + bias, 0))
     [record] = logged(model, x, x, fit_options={"batch_size": 32})
     for layer, output in zip(stack, outputs[1:], strict=True):
         assert_describes(record.histograms[f"{layer.name}/output"], output)
-    assert transfers == [[] if keras.backend.backend() == "torch" else [5 * x.nbytes]]
+
+
+@pytest.mark.parametrize("has_numba", [True, False])
+def test_small_tensors_of_one_shape_leave_the_step_together(has_numba, transfers, monkeypatch):
+    if not has_numba:
+        monkeypatch.setattr(fast.Loader, "kernels", lambda self: None)
+    check_five_layers_of_one_shape()
+    assert transfers == [[] if keras.backend.backend() == "torch" else [5 * 32 * 4 * 4]]
+
+
+@only_on("jax", "tensorflow")
+def test_under_xla_small_tensors_of_one_shape_are_summarized_as_a_stack(monkeypatch):
+    monkeypatch.setattr(type(current.tensors), "on_cpu", lambda self: False)
+    sizes, of_stack = [], together._of_stack
+    monkeypatch.setattr(together, "_of_stack", lambda *a: sizes.append(len(a[1])) or of_stack(*a))
+    check_five_layers_of_one_shape(jit_compile=True)
+    assert sizes[-1] == 5
 
 
 def test_log_size_does_not_depend_on_batch_size(tmp_path):
@@ -130,6 +145,49 @@ def test_the_next_step_starts_before_a_logged_one_is_read(monkeypatch):
     assert_describes(memory.records[0].histograms["hidden/output"], hidden)
 
 
+@only_on("jax", "tensorflow")
+def test_a_step_that_waits_holds_no_batch_and_is_judged_by_no_later_targets(monkeypatch):
+    monkeypatch.setattr(backlog, "NAP_SECONDS", 60)
+    steps, take, held = [], Session.take, []
+    monkeypatch.setattr(
+        Session, "take", lambda s, step, due: steps.append(step) or take(s, step, due)
+    )
+    look = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda *_, **__: held.append([hasattr(s, "_batch") for s in steps])
+    )
+    model = sequential((4,), layers.Dense(1, "sigmoid"), loss="binary_crossentropy")
+    y = np.where(np.arange(80) < 70, np.arange(80) % 2, 7.0)
+    fit(model, normal(80, 4), y, monitor := ka.ActivationMonitor(1), look, batch_size=10)
+    assert held[-1][5:] == [False, False]  # before them, weights are compared
+    assert [finding.step for finding in monitor.findings if finding.kind == "head"] == [7]
+
+
+@only_on("torch")
+def test_without_numba_torch_makes_the_passes_and_leaves_the_weights_alone(request, monkeypatch):
+    import torch
+
+    from keras_activations.backends.torch.passes import Passes
+
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+    monkeypatch.setattr(fast.Loader, "kernels", lambda self: None)
+    shapes, own = [], Passes.range
+    monkeypatch.setattr(Passes, "range", lambda self, x: shapes.append(x.shape) or own(self, x))
+    check_values_and_weights(20_002)
+    assert shapes == [(20_002, 5)] * 2  # the head's output is too small to share
+
+
+def check_values_and_weights(rows):
+    plain, watched, x = mlp(), mlp(), normal(2 * rows, 4)
+    watched.set_weights(plain.get_weights())
+    hidden, _ = mlp_values(plain.get_weights(), x[:rows])
+    fit(plain, x, x[:, :1], batch_size=rows)
+    records = logged(watched, x, x[:, :1], fit_options={"batch_size": rows})
+    assert_describes(records[0].histograms["hidden/output"], hidden)
+    for ours, theirs in zip(watched.get_weights(), plain.get_weights(), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
 @only_on("torch")
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the kernel has one thread")
 def test_the_kernel_runs_on_torchs_own_threads_and_leaves_the_weights_alone(request, monkeypatch):
@@ -141,15 +199,8 @@ def test_the_kernel_runs_on_torchs_own_threads_and_leaves_the_weights_alone(requ
     torch.set_num_threads(3)
     shares, several = [], summarize.several
     monkeypatch.setattr(summarize, "several", lambda *a: shares.append(a[2]) or several(*a))
-    plain, watched, x = mlp(), mlp(), normal(2 * 10_001, 4)
-    watched.set_weights(plain.get_weights())
-    hidden, _ = mlp_values(plain.get_weights(), x[:10_001])
-    fit(plain, x, x[:, :1], batch_size=10_001)
-    records = logged(watched, x, x[:, :1], fit_options={"batch_size": 10_001})
+    check_values_and_weights(10_001)
     assert shares == [3, 1] * 2  # the head's output is too small to share
-    assert_describes(records[0].histograms["hidden/output"], hidden)
-    for ours, theirs in zip(watched.get_weights(), plain.get_weights(), strict=True):
-        np.testing.assert_array_equal(ours, theirs)
 
 
 @only_on("torch")

@@ -52,19 +52,12 @@ def largest_size(values: Array) -> float:
     return np.int64(largest).view(np.float64)
 
 
-def peaks(values: Array, least: float) -> Array:
-    found, count = np.empty(len(values), np.int64), 0
-    before, size = 0.0, abs(values[0])
-    for at in range(len(values)):
-        after = abs(values[uint64(at + 1)]) if at + 1 < len(values) else 0.0
-        found[uint64(count)] = at
-        count += (size > least) & (size >= before) & (size >= after)
-        before, size = size, after
-    return found[:count]
+def listed(values: Array) -> Array:
+    return values
 
 
 def kept(values: Array, flags: Array) -> Array:
-    found, count = np.empty(len(values)), 0
+    found, count = np.empty(len(values), values.dtype), 0
     for at in range(len(values)):
         found[uint64(count)] = values[at]
         count += flags[at]
@@ -81,7 +74,7 @@ def spread_evenly(ranks: Array, at: Array, lows: Array, highs: Array, below: Arr
 
 
 # Numba's own sorting and searching take ten seconds to compile, and its indexing is slow.
-_LOOPS = (count_up_to, joined, running_total, take, largest_size, peaks, kept, spread_evenly)
+_LOOPS = (count_up_to, joined, running_total, take, largest_size, listed, kept, spread_evenly)
 _AS_LOOPS = {function.__name__: function for function in _LOOPS}
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_activations.backends.torch.kernel import tiles
-from keras_activations.summaries import cells
-from keras_activations.summaries.grid import Grid
+from keras_activations.summaries import cells, counting
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.summary import Summary
 
@@ -61,7 +60,8 @@ class Layout(NamedTuple):
         summary.totals |= self._of_units(words[units_at:table_at].reshape(-1, self.units))
         if self.table and finite:
             table = words[table_at : table_at + self.table.length].view(np.uint32)
-            summary.grid = _grid(table, low >> shift, high >> shift, shift, finite)
+            ends = low >> shift, high >> shift
+            summary.grid = counting.grid_of(table, self.table, shift, *ends, finite)
         return summary, start + self.words
 
     def _of_units(self, words: np.ndarray) -> dict[str, Any]:
@@ -95,14 +95,3 @@ def read_count(programs: int, words: np.ndarray, start: int) -> tuple[int, int]:
 def _values(keys: np.ndarray) -> np.ndarray:
     is_infinite = np.abs(keys) == tiles.INFINITY.value
     return np.where(is_infinite, np.copysign(np.inf, keys), cells.float32_values(keys))
-
-
-def _grid(table: np.ndarray, first: int, last: int, shift: int, finite: int) -> Grid:
-    at, length = first % len(table), last - first + 1
-    wrapped = table[: max(at + length - len(table), 0)]
-    counts = np.concatenate((table[at : at + length], wrapped), dtype=np.int64)
-    if first <= 0 <= last:
-        counts[-first] += finite - counts.sum()  # zeros
-    used = counts.nonzero()[0]
-    ends = cells.float32_values(np.stack((used + first, used + first + 1)) << shift)
-    return Grid(ends[0], ends[1], counts[used])
