@@ -29,7 +29,7 @@ def submit(pool: ThreadPoolExecutor, work: Callable[[], Result]) -> Future[Resul
 
 
 class _Nap:
-    """Steps that are read in a row find the code in the cache, and take a third of the time."""
+    """Steps that are read in a row find the code in the cache, and need one wake-up."""
 
     def __init__(self) -> None:
         self._alarm = threading.Condition()

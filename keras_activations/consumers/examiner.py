@@ -111,7 +111,10 @@ class Examiner:
         samples = list(evidence.targets.values())  # at once, as the reader may add one
         is_full = samples and all(y.is_full for y in samples)
         if evidence.facts.losses and (self.wants_targets(moment) if in_validation else not is_full):
-            self._targets[moment] = step.targets()
+            self._targets[moment] = named, _ = step.targets()
+            if sum(y.nbytes for y in named.values()) > backlog.MOST_BYTES // backlog.MOST_STEPS:
+                backlog.catch_up()  # they are too large to wait, and only a sample is kept
+                self.take_targets(moment)
         if moment.phase != "train" or not is_look or self._run.processes.share_tensors:
             return False
         if (since := self._since_first(moment.step)) < evidence.next_weighing:

@@ -146,8 +146,10 @@ def test_the_next_step_starts_before_a_logged_one_is_read(monkeypatch):
 
 
 @only_on("jax", "tensorflow")
-def test_a_step_that_waits_holds_no_batch_and_is_judged_by_no_later_targets(monkeypatch):
+@pytest.mark.parametrize("room", [backlog.MOST_BYTES, 500], ids=["small targets", "large targets"])
+def test_a_step_that_waits_holds_no_batch_and_is_judged_by_no_later_targets(room, monkeypatch):
     monkeypatch.setattr(backlog, "NAP_SECONDS", 60)
+    monkeypatch.setattr(backlog, "MOST_BYTES", room)
     steps, take, held = [], Session.take, []
     monkeypatch.setattr(
         Session, "take", lambda s, step, due: steps.append(step) or take(s, step, due)

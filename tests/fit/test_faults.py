@@ -118,7 +118,8 @@ def test_ctrl_c_while_we_read_a_step_loses_no_weights(way, monkeypatch):
 def test_ctrl_c_while_we_wait_for_the_reader_loses_no_weights(monkeypatch):
     release, read = threading.Event(), manifest.read
     monkeypatch.setattr(manifest, "read", lambda replicas: release.wait(30) and read(replicas))
-    monkeypatch.setattr(backlog, "wait", lambda future: _interrupt(release.set()))
+    monkeypatch.setattr(backlog, "MOST_STEPS", 1)
+    monkeypatch.setattr(backlog.Backlog, "_wait_for_oldest", lambda _: _interrupt(release.set()))
     model, twin = twin_models({})
     with pytest.raises(KeyboardInterrupt):
         fit(model, X, Y, ka.ActivationHistogramCallback(), batch_size=2)

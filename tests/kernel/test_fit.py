@@ -80,8 +80,9 @@ def test_the_guard_counts_with_the_kernel(no_general_code):
 
 
 def wrong_counts(monkeypatch):
-    grid = reading._grid
-    monkeypatch.setattr(reading, "_grid", lambda table, *rest: grid(np.roll(table, 1), *rest))
+    own = reading.counting.grid_of
+    rolled = types.SimpleNamespace(grid_of=lambda table, *rest: own(np.roll(table, 1), *rest))
+    monkeypatch.setattr(reading, "counting", rolled)
 
 
 def no_compiler(monkeypatch):
