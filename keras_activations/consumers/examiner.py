@@ -131,7 +131,7 @@ class Examiner:
             self._evidence.add_targets(*found, moment.phase == "validation")
 
     def after(self, step: "Step") -> None:
-        """Does nothing unless `before` has asked for it."""
+        """Takes in what `before` has fetched: the targets, and the weights to compare with."""
         self.take_targets(step.moment)
         before = self._weights_before.pop(step.moment, None)
         if before and (after := step.weight_samples(is_first=False)):

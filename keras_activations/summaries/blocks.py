@@ -51,7 +51,7 @@ def _of_block(x: np.ndarray, needs: Needs, low: float, high: float, passes: Pass
             _add_column(x, summary)
         totals["filled_rows"] = len(x)
     if "unit_magnitude" in parts:
-        totals["unit_magnitude"] = np.abs(x).sum(0).astype(float)
+        totals["unit_magnitude"] = np.abs(x).sum(0, float)  # float32 drifts down a column
         totals["unit_finite"] = np.full(x.shape[1], len(x))
     if "unit_range" in parts:
         totals["unit_low"], totals["unit_high"] = x.min(0).astype(float), x.max(0).astype(float)

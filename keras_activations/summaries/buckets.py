@@ -185,7 +185,9 @@ def _cuts(
     ends, under_ends = listed(edges), listed(under)
     cuts, count, done = np.empty(max(spare, 0) + 1), 0, -1
     for bucket in listed(off):
-        at, stop = starts[bucket] * (bucket > done), starts[bucket + 1] * (bucket > done)
+        if bucket == done:  # it is listed for each of its quantiles that is off
+            continue
+        at, stop = starts[bucket], starts[bucket + 1]
         value, rank, done = ends[bucket], under_ends[bucket], bucket
         while at < stop:
             end, under_end = left[at], under_left[at]

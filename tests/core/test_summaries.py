@@ -211,8 +211,17 @@ def test_quantiles_whole_and_in_parts(name):
     assert_within_the_bound(merge([counted(part) for part in np.split(values, 8)], 64), values)
 
 
-@pytest.mark.parametrize("name", ["normal", "relu", "gelu", "tanh"])
-def test_quantiles_of_a_few_hundred_values(name):
+def test_a_long_column_does_not_drift(monkeypatch):
+    monkeypatch.setattr(blocks, "_VALUES_IN_A_BLOCK", 1 << 18)
+    values = np.full((1 << 17, 2), 0.7, "float32")
+    totals = host.summarize(values, Needs(frozenset({"unit_magnitude"}))).totals
+    np.testing.assert_allclose(totals["unit_magnitude"], values.sum(0, float), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["normal", "relu", "gelu", "log-normal", "tanh"])
+def test_quantiles_of_a_few_hundred_values(name, route):
+    if (route, name) == ("thinned", "log-normal"):
+        pytest.skip("a limit that docs/monitoring.md states")
     for values in np.split(DISTRIBUTIONS[name][:64], 16):
         assert_within_the_bound(counted(values), values)
 

@@ -186,8 +186,9 @@ def test_temporary_memory_is_less_than_the_tensor(shape, dtype, needs):
     import jax
 
     x = jax.ShapeDtypeStruct(shape, dtype)
-    compiled = Step([needs]).function.lower([(x, None)]).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < math.prod(shape) * x.dtype.itemsize
+    for lowered in (Compiled(needs).function.lower(x), Step([needs]).function.lower([(x, None)])):
+        temporary = lowered.compile().memory_analysis().temp_size_in_bytes
+        assert temporary < math.prod(shape) * x.dtype.itemsize
 
 
 def test_tensors_of_one_shape_share_their_traced_code(monkeypatch):

@@ -1,4 +1,4 @@
-"""The passes over a block in PyTorch, whose threads leave no core free for NumPy on another."""
+"""The passes over a block in PyTorch, whose spinning threads leave no core free for ours."""
 
 import math
 
