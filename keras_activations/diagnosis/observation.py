@@ -137,8 +137,9 @@ class Silence:
 
     def extend(self, nonzero: np.ndarray, rows: int, batches: int, step: int) -> None:
         may_begin, self.is_active = self.is_active, nonzero.astype(bool)
-        self._rows_before[may_begin], self._steps_before[may_begin] = self._rows, self._steps
-        self.since[may_begin] = step
+        if self.is_active.tobytes() != may_begin.tobytes():  # or else no silence has begun
+            self._rows_before[may_begin], self._steps_before[may_begin] = self._rows, self._steps
+            self.since[may_begin] = step
         self._rows, self._steps = self._rows + rows, self._steps + batches
 
     def lasting(self, rows: int, steps: int) -> np.ndarray:
