@@ -1,7 +1,6 @@
 """The ways of turning a tensor into a summary. Each has a half in the step and one on the host."""
 
 import functools
-import math
 import os
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -128,9 +127,7 @@ class HostReducer(Reducer):
 
 
 def _is_small(x: Tensor) -> bool:
-    """Only sizes that are known while tracing are sure to fit together when the step runs."""
-    sizes = [size or math.inf for size in shape_of(x)]
-    return bool(sizes) and math.prod(sizes) <= _VALUES_FOR_AN_EXPORT
+    return bool(shape := shape_of(x)) and reduce.has_at_most(shape, _VALUES_FOR_AN_EXPORT)
 
 
 class DeviceReducer(Reducer):

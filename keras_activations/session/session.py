@@ -24,6 +24,7 @@ from keras_activations.session.step import Step
 from keras_activations.session.subscription import Subscription
 
 LeftOut = Mapping[Subscription, Sequence[Failure]]
+Deliver = Callable[[], list[Action | None]]
 
 
 class Session:
@@ -79,9 +80,11 @@ class Session:
                 return [each.receive(step, requests[each], failures[each], reading) for each in due]
 
         size = None if any(failures.values()) else unread.waiting_bytes
-        if _can_wait(due, size):
+        if size is not None and size <= backlog.MOST_BYTES and _can_wait(due):
             step.let_go()
-        self._deliver(read_and_deliver, due, size)
+            self._deliver_later(read_and_deliver, due, size)
+        else:
+            self._deliver_now(read_and_deliver)
 
     def give_loss(
         self, step: Step, due: Sequence[Subscription], loss: Callable[[], np.ndarray | None]
@@ -92,7 +95,10 @@ class Session:
                     s.safely("take the loss", lambda c: c.receive_loss(step, loss())) for s in due
                 ]
 
-        self._deliver(deliver, due, 0 if self._backlog else None)  # behind its step
+        if self._backlog and _can_wait(due):
+            self._deliver_later(deliver, due, 0)  # behind its step
+        else:
+            self._deliver_now(deliver)
 
     def end_epoch(self, subscriptions: Sequence[Subscription], logs: Mapping[str, float]) -> None:
         self._backlog.wait()
@@ -121,12 +127,11 @@ class Session:
         while self._warnings:
             issue(self._warnings.popleft())
 
-    def _deliver(
-        self,
-        deliver: Callable[[], list[Action | None]],
-        due: Sequence[Subscription],
-        waiting_bytes: int | None,
-    ) -> None:
+    def _deliver_now(self, deliver: Deliver) -> None:
+        self._backlog.wait()
+        self._act(deliver())
+
+    def _deliver_later(self, deliver: Deliver, due: Sequence[Subscription], size: int) -> None:
         def in_background() -> None:
             try:
                 deliver()
@@ -134,11 +139,7 @@ class Session:
                 names = " and ".join(subscription.name for subscription in due)
                 self._warnings.append(f"{names}: a step is not logged ({errors.describe(error)}).")
 
-        if _can_wait(due, waiting_bytes):
-            self._backlog.add(in_background, waiting_bytes or 0)
-        else:
-            self._backlog.wait()
-            self._act(deliver())
+        self._backlog.add(in_background, size)
 
     @contextlib.contextmanager
     def _collecting_warnings(self, subscriptions: Iterable[Subscription]) -> Iterator[None]:
@@ -158,8 +159,8 @@ class Session:
                 stack.callback(action)
 
 
-def _can_wait(due: Sequence[Subscription], size: int | None) -> bool:
-    return size is not None and size <= backlog.MOST_BYTES and all(each.can_wait for each in due)
+def _can_wait(due: Sequence[Subscription]) -> bool:
+    return all(each.can_wait for each in due)
 
 
 def _run(

@@ -52,10 +52,10 @@ class Compiler(ABC):
     ) -> tuple[list[Any], Fact]:
         """`function(self, arrays, *settings)`, without tracing it again for the same shapes."""
 
-    def together(self, arrays: Sequence[Any], hows: Sequence[str], axis: int) -> Sequence[Any]:
+    def in_one_pass(self, arrays: Sequence[Any], hows: Sequence[str], axis: int) -> Sequence[Any]:
         """Reduces arrays of one shape in one pass, which works them out without storing them."""
         if self.on_cpu and len(arrays) == 1:  # alone, it would be stored for a library routine
-            return [self.ops.xp.maximum(*self.together([*arrays] * 2, [*hows] * 2, axis))]
+            return [self.ops.xp.maximum(*self.in_one_pass([*arrays] * 2, [*hows] * 2, axis))]
         # A CPU adds one term after another: that is slow down a column, and drifts in a long sum.
         if self.on_cpu and axis == 0 and len(arrays[0].shape) == 2:
             arrays = self._in_groups(arrays, hows, axis, _ROWS_IN_A_GROUP, 2 * _ROWS_IN_A_GROUP)

@@ -86,13 +86,13 @@ class FusedRows(Rows):
             self.ops.cast(self.usable, "int32"),
             self.only_usable(self.x) * self._factor,
         ]
-        return _Survey(*self.compiler.together(arrays, ("min", "max", "sum", "sum"), 1))
+        return _Survey(*self.compiler.in_one_pass(arrays, ("min", "max", "sum", "sum"), 1))
 
     @cached_property
     def _of_tensor(self) -> _Survey:
         first, last, count, share = self._of_rows
         arrays = [first, last, self._as_counts(count), share * (1 / self._all_rows)]
-        return _Survey(*self.compiler.together(arrays, ("min", "max", "sum", "sum"), 0))
+        return _Survey(*self.compiler.in_one_pass(arrays, ("min", "max", "sum", "sum"), 0))
 
     @cached_property
     def _all_rows(self) -> Any:
@@ -136,7 +136,7 @@ class FusedRows(Rows):
         d = self.only_usable(self.x * scale[:, None] - (origin * scale)[:, None])
         square = d * d
         powers = [d, square, square * d, square * square]
-        s1, s2, s3, s4 = self.compiler.together(powers, ["sum"] * 4, 1)
+        s1, s2, s3, s4 = self.compiler.in_one_pass(powers, ["sum"] * 4, 1)
         offset = s1 / length
         second = s2 - offset * s1
         fourth = s4 - offset * (4 * s3 - offset * (6 * s2 - 3 * offset * s1))
@@ -149,7 +149,7 @@ class FusedRows(Rows):
     def total(self, values: Any, axis: int | None = None) -> Any:
         is_flags = self.ops.dtype(values) == "bool"
         if is_flags and axis is None and len(values.shape) == 2:
-            [values] = self.compiler.together([self.ops.cast(values, "int32")], ["sum"], 1)
+            [values] = self.compiler.in_one_pass([self.ops.cast(values, "int32")], ["sum"], 1)
         return _Later(self._as_counts(values) if is_flags else values, "sum", axis)
 
     def finished(self, totals: dict[str, Total]) -> dict[str, Total]:
@@ -159,7 +159,7 @@ class FusedRows(Rows):
                 waiting[value.axis][name] = value
         for group in waiting.values():
             arrays, hows, _ = zip(*group.values(), strict=True)
-            for name, value in zip(group, self.compiler.together(arrays, hows, 0), strict=True):
+            for name, value in zip(group, self.compiler.in_one_pass(arrays, hows, 0), strict=True):
                 value = value if group[name].how == "sum" else self._value(value)
                 totals[name] = Total(value, totals[name].power)
         return totals

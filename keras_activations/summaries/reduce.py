@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,6 +58,11 @@ def suits_a_kernel(rows: np.ndarray, needs: Needs) -> bool:
     """Whether the faster code on the host knows this dtype, size and need."""
     is_known = rows.dtype == np.float32 and not needs.functions and needs.parts <= _PARTS_OF_KERNELS
     return bool(is_known and 0 < rows.size <= VALUES_IN_A_PIECE)
+
+
+def has_at_most(shape: Iterable[int | None], values: int) -> bool:
+    """Only sizes that are known while tracing are sure to fit together when the step runs."""
+    return math.prod(size or math.inf for size in shape) <= values
 
 
 def pieces_for(ops: ArrayOps, x: Any) -> int:

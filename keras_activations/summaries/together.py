@@ -49,8 +49,7 @@ class Together(Generic[Name]):
 
     def add(self, name: Name, x: Any, kept_rows: Any, needs: Needs) -> None:
         arrays = [x] if kept_rows is None else [x, kept_rows]
-        # Only sizes that are known while tracing are sure to fit together when the step runs.
-        if math.prod(size or math.inf for size in x.shape) > _VALUES_FOR_OWN_KERNELS:
+        if not reduce.has_at_most(x.shape, _VALUES_FOR_OWN_KERNELS):
             return self._reduce([(name, needs, arrays)])
         # Rectifiers differ from their neighbours in this part alone, which the others can bear.
         alike = replace(needs, parts=needs.parts - {"unit_activity"})
