@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from keras_activations import backlog, kinds
+from keras_activations.capture.nests import keyed_leaves
 from keras_activations.capture.request import LEARNING_RATE, MODEL, PENALTY, series_of
 from keras_activations.consumers.pool import Pool
 from keras_activations.diagnosis import causes
@@ -111,8 +112,9 @@ class Examiner:
         samples = list(evidence.targets.values())  # at once, as the reader may add one
         is_full = samples and all(y.is_full for y in samples)
         if evidence.facts.losses and (self.wants_targets(moment) if in_validation else not is_full):
-            self._targets[moment] = named, _ = step.targets()
-            if sum(y.nbytes for y in named.values()) > backlog.MOST_BYTES // backlog.MOST_STEPS:
+            self._targets[moment] = step.targets()
+            size = sum(getattr(y, "nbytes", 0) for _, y in keyed_leaves(self._targets[moment]))
+            if size > backlog.MOST_BYTES // backlog.MOST_STEPS:
                 backlog.catch_up()  # they are too large to wait, and only a sample is kept
                 self.take_targets(moment)
         if moment.phase != "train" or not is_look or self._run.processes.share_tensors:

@@ -173,7 +173,7 @@ class Watch:
         """Gives the latest step its loss, for the monitor to log and `NaNGuard` to check.
 
         Args:
-            loss: A number or a tensor. It is read only if a callback needs it.
+            loss: A number or a tensor. It is read only on due steps.
 
         Example:
 
@@ -185,6 +185,8 @@ class Watch:
         """
         latest, self._awaits_loss = self._awaits_loss, None
         if latest is not None:
+            with contextlib.suppress(Exception):  # reading it will fail too, and say why
+                loss = _snapshot(loss)
             self._session.give_loss(*latest, functools.cache(lambda: _to_numpy(loss)))
 
     def close(self) -> None:
@@ -312,9 +314,14 @@ class _OwnStep(Step):
         self._result = result
 
 
+def _snapshot(loss: Any) -> Any:
+    """The loss may be read several steps later, when the user has changed or donated it."""
+    return current.tensors.snapshot(loss) if current.tensors.is_tensor(loss) else _to_numpy(loss)
+
+
 def _to_numpy(loss: Any) -> np.ndarray | None:
     if loss is None:
         return None
-    return np.asarray(
+    return np.array(
         current.tensors.to_numpy(loss) if current.tensors.is_tensor(loss) else loss, float
     )

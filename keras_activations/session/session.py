@@ -69,6 +69,7 @@ class Session:
                 for each in due:
                     each.safely("explain a failed step", lambda consumer: consumer.abandon(step))
             raise
+        step.wall_time = time.time()
         if step.moment.phase == "train":
             self.clock.reach(step.moment.step + 1)
         if not due:
@@ -76,7 +77,7 @@ class Session:
 
         def read_and_deliver() -> list[Action | None]:
             with self._collecting_warnings(due):
-                reading, step.wall_time = unread.read(), time.time()
+                reading = unread.read()
                 return [each.receive(step, requests[each], failures[each], reading) for each in due]
 
         size = None if any(failures.values()) else unread.waiting_bytes
@@ -91,9 +92,7 @@ class Session:
     ) -> None:
         def deliver() -> list[Action | None]:
             with self._collecting_warnings(due):
-                return [
-                    s.safely("take the loss", lambda c: c.receive_loss(step, loss())) for s in due
-                ]
+                return [each.receive_loss(step, loss) for each in due]
 
         if self._backlog and _can_wait(due):
             self._deliver_later(deliver, due, 0)  # behind its step

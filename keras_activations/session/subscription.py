@@ -3,8 +3,10 @@
 import functools
 import weakref
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import keras
+import numpy as np
 
 from keras_activations import errors
 from keras_activations.capture.layer_tree import is_built, layer_tree
@@ -18,6 +20,8 @@ from keras_activations.session.consumer import Action, Consumer, Layers, Run
 from keras_activations.session.interval import Moment
 from keras_activations.session.step import Step
 from keras_activations.session.troubles import Troubles
+
+Result = TypeVar("Result")
 
 
 class Subscription:
@@ -90,7 +94,12 @@ class Subscription:
             self._look_for_new_layers(step)
         return action
 
-    def safely(self, what: str, work: Callable[[Consumer], Action | None]) -> Action | None:
+    def receive_loss(self, step: Step, read: Callable[[], np.ndarray | None]) -> Action | None:
+        """The consumer has held the step back for this, so it goes on even without a loss."""
+        loss = self.safely("take the loss", lambda _: read())
+        return self.safely("finish a step", lambda consumer: consumer.receive_loss(step, loss))
+
+    def safely(self, what: str, work: Callable[[Consumer], Result]) -> Result | None:
         """For the consumer's work outside a step."""
         try:
             return work(self.consumer)

@@ -45,6 +45,10 @@ class Tensors(ArrayOps, protocol.Tensors):
     def to_numpy(self, x: Any) -> np.ndarray:
         return np.array(local_rows(x.todense() if isinstance(x, JAXSparse) else x))
 
+    def snapshot(self, x: Any) -> Any:
+        # An operation on an array of several processes would have to run in all of them.
+        return jnp.copy(x) if x.is_fully_addressable else super().snapshot(x)
+
 
 def is_intact(arrays: object) -> bool:
     """Whether none of them has been donated to a step."""

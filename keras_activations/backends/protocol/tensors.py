@@ -64,6 +64,10 @@ class Tensors(ArrayOps, ABC):
     def to_numpy(self, x: Tensor) -> np.ndarray:
         """A copy of this process's rows of a computed tensor."""
 
+    def snapshot(self, x: Tensor) -> Tensor | np.ndarray:
+        """A copy of a computed tensor, without waiting for a device that runs ahead."""
+        return self.to_numpy(x)
+
     def is_complex(self, x: Tensor) -> bool:
         return "complex" in self.dtype(x)
 

@@ -5,13 +5,21 @@ import inspect
 import types
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from keras_activations.backends import protocol
-from keras_activations.backends.protocol import Function, Recording, StepFunction, Tensor, Transfer
+from keras_activations.backends.protocol import (
+    Export,
+    Function,
+    Recording,
+    StepFunction,
+    Tensor,
+    Transfer,
+)
 from keras_activations.backends.tensorflow import private, variables
 from keras_activations.backends.tensorflow.export import Trace
-from keras_activations.backends.tensorflow.tensors import replica_index
+from keras_activations.backends.tensorflow.tensors import replica_index, views_of
 
 
 class SecondFunction(protocol.SecondFunction):
@@ -22,7 +30,9 @@ class SecondFunction(protocol.SecondFunction):
         self._trace_that_ran: dict[tuple[int, str], tf.Variable] = {}
         self._eager_runs: dict[int, Trace] = {}
         self._results: list[Tensor] = []
+        self._batch: list[np.ndarray] = []
         self._is_eager = self._is_xla = False
+        self._is_from_keras = step.is_from_keras
         function, is_from_keras = step.function, step.is_from_keras
         # Keras compiles its steps without AutoGraph, and `tf.function` with it.
         converts = not is_from_keras and getattr(step.compile, "keywords", {}).get(
@@ -61,20 +71,27 @@ class SecondFunction(protocol.SecondFunction):
 
     def run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         result, self._results = self._function(*args, **kwargs)
+        self._batch = views_of(args) if self._is_from_keras else []
         return result
 
     def transfer(self) -> Transfer:
-        """Fetches at once, since the next step assigns the same variables."""
+        """Fetches at once, since the next step assigns the same variables.
+
+        A tensor may borrow the memory of a NumPy array that the user fills again for the next step.
+        """
         ran, self._eager_runs = self._eager_runs, {}
-        results, self._results = self._results, []
+        results, batch, self._results, self._batch = self._results, self._batch, [], []
         for (replica, _), variable in self._trace_that_ran.items():
             if (number := int(variables.read(variable))) > 0:
                 ran[replica] = self._traces[number - 1]
                 if len({device for _, device in self._trace_that_ran}) > 1:  # the next may differ
                     variable.assign(0)
-        replicas = [ran[replica].exports(results) for replica in sorted(ran)]
-        size = sum(x.nbytes for exports in replicas for _, sent in exports for x in sent or ())
-        return Transfer(lambda: replicas, size)
+        replicas = [_apart_from(batch, ran[replica].exports(results)) for replica in sorted(ran)]
+        sent = [export for exports in replicas for export in exports if export.arrays]
+        # The user's own step may take its data from anywhere.
+        can_wait = self._is_from_keras or all(label.has_fixed_size for label, _ in sent)
+        size = sum(x.nbytes for _, arrays in sent for x in arrays or ())
+        return Transfer(lambda: replicas, size if can_wait else None)
 
     def can_retry(self, arguments: object, error: Exception) -> bool:
         # An XLA step changes its variables all at once, at its end; tracing changes none.
@@ -90,6 +107,13 @@ class SecondFunction(protocol.SecondFunction):
         self._traces.append(trace)
         self._trace_that_ran[where].assign(len(self._traces), read_value=False)
         self.caveat = self.caveat or _seeded_randomness(tf.compat.v1.get_default_graph())
+
+
+def _apart_from(batch: Sequence[np.ndarray], exports: Sequence[Export]) -> list[Export]:
+    def own(x: np.ndarray) -> np.ndarray:
+        return x.copy() if any(np.may_share_memory(x, part) for part in batch) else x
+
+    return [Export(label, arrays and list(map(own, arrays))) for label, arrays in exports]
 
 
 def _seeded_randomness(graph: tf.Graph) -> str | None:

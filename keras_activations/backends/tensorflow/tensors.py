@@ -54,6 +54,14 @@ def replica_index() -> int:
 
 def view(x: Any) -> np.ndarray:
     """An eager tensor in NumPy; `x.numpy()` always copies."""
-    if x.dtype in (tf.float32, tf.float64, tf.float16) and "CPU" in x.device:
-        return np.asarray(memoryview(x))
-    return np.asarray(x.numpy())
+    return np.asarray(memoryview(x) if _has_view(x) else x.numpy())
+
+
+def views_of(batch: object) -> list[np.ndarray]:
+    """Of those of its tensors that `view` does not copy."""
+    leaves = tf.nest.flatten(batch, expand_composites=True)
+    return [view(x) for x in leaves if isinstance(x, tf.Tensor) and _has_view(x)]
+
+
+def _has_view(x: Any) -> bool:
+    return x.dtype in (tf.float32, tf.float64, tf.float16) and "CPU" in x.device

@@ -52,6 +52,9 @@ class Tensors(ArrayOps, protocol.Tensors):
     def to_numpy(self, x: Any) -> np.ndarray:
         return view(self.frozen(x))
 
+    def snapshot(self, x: Any) -> Any:
+        return self.frozen(x)
+
 
 def view(x: Any) -> np.ndarray:
     x = x.cpu()
