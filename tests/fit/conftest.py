@@ -53,6 +53,18 @@ def every_way(request, monkeypatch):
     return _compile_options(request, monkeypatch)
 
 
+@pytest.fixture(autouse=BACKEND == "tensorflow")
+def no_autotuning(monkeypatch):
+    """After `stop_training`, freeing Keras' iterator waits up to a minute for tf.data's tuner."""
+    import tensorflow as tf
+
+    options, prefetch = tf.data.Options(), tf.data.Dataset.prefetch
+    options.autotune.enabled = False
+    monkeypatch.setattr(
+        tf.data.Dataset, "prefetch", lambda *a, **k: prefetch(*a, **k).with_options(options)
+    )
+
+
 @pytest.fixture(autouse=True, scope="module")
 def collect_what_was_frozen():
     """Or a suite ends with many gigabytes of compiled steps."""
