@@ -46,7 +46,8 @@ def _are_equal(a: Summary, b: Summary) -> bool:
 
 def lone_softmax(head: Head) -> Fault | None:
     """Wrong whatever the loss and the targets are."""
-    if head.activation != "softmax" or not head.summary.low == head.summary.high == 1:
+    # On some processors TensorFlow divides inexactly, and gives 0.99999994.
+    if head.activation != "softmax" or not 0.99 < head.summary.low <= head.summary.high:
         return None
     what = f"The output layer '{head.path}' is a softmax with one unit, so it always predicts 1"
     return Fault("head", head.path, 1, what, "use a sigmoid, or one unit for each class")

@@ -55,6 +55,7 @@ def evidence(activation=None, predicted=SIGNED, loss=MSE, y=SIGNED, final=1.0, *
     ("activation", "predicted", "loss", "y", "words"),
     [
         ("softmax", np.ones((60, 1)), BINARY, LABELS > 0, "one unit"),
+        ("softmax", np.full((60, 1), 0.99999994), BINARY, LABELS > 0, "always predicts 1"),
         ("sigmoid", SHARES[:, :1], CATEGORICAL, LABELS > 0, "always zero"),
         ("relu", abs(SIGNED), MSE, SIGNED, "cannot reach"),
         ("sigmoid", SHARES[:, :1], BINARY, LABELS, "between 0 and 1"),
