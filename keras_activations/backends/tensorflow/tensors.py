@@ -34,7 +34,12 @@ class Tensors(ArrayOps, protocol.Tensors):
 
     def to_numpy(self, x: Any) -> np.ndarray:
         if isinstance(x, tf.distribute.DistributedValues):
-            return np.concatenate([self.to_numpy(part) for part in x.values])
+            parts = [self.to_numpy(part) for part in x.values]
+            if not parts[0].ndim:  # their sum may be meant, or their mean
+                raise ValueError(
+                    "it has a number for each replica; join them with `strategy.reduce`"
+                )
+            return np.concatenate(parts)
         return np.asarray((x if isinstance(x, tf.Tensor) else self.frozen(x)).numpy())
 
     def both(self, mask: Any, other: Any) -> Any:
