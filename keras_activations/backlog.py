@@ -14,6 +14,9 @@ Result = TypeVar("Result")
 NAP_SECONDS = 0.1
 # What may wait. Exports take memory beside the next steps'.
 MOST_STEPS, MOST_BYTES = 16, 32 << 20
+# Of reading, the wait for the device included. Ctrl-C and the end of a run must sit through them.
+MOST_SECONDS = 0.5
+_LEAST_ROOM = 2  # a step and its loss
 
 _reader = ThreadPoolExecutor(1, thread_name_prefix="keras-activations-reader")
 _unfinished: set[Future[None]] = set()
@@ -76,16 +79,23 @@ class Backlog:
 
     def __init__(self) -> None:
         self._steps: collections.deque[tuple[Future[None], int]] = collections.deque()
+        self._seconds: tuple[float, ...] = ()  # that the latest reads took
 
     def __bool__(self) -> bool:
         return bool(self._steps)
 
     def add(self, read: Callable[[], None], size: int) -> None:
         """`size`: the bytes that it holds meanwhile. Waits until there is room for them."""
+
+        def timed() -> None:
+            began = time.perf_counter()
+            read()
+            self._seconds = *self._seconds[-3:], time.perf_counter() - began
+
         while self._steps and (self._steps[0][0].done() or self._fullness(size) > 1):
             self._wait_for_oldest()
         is_urgent = self._fullness(size) >= 0.5
-        self._steps.append((start(read), size))
+        self._steps.append((start(timed), size))
         if is_urgent:
             _nap.end()
 
@@ -95,7 +105,9 @@ class Backlog:
 
     def _fullness(self, one_more: int) -> float:
         size = one_more + sum(size for _, size in self._steps)
-        return max((len(self._steps) + 1) / MOST_STEPS, size / MOST_BYTES)
+        share = max(self._seconds, default=MOST_SECONDS) / MOST_SECONDS  # that one step fills
+        share = min(max(share, 1 / MOST_STEPS), 1 / _LEAST_ROOM)
+        return max((len(self._steps) + 1) * share, size / MOST_BYTES)
 
     def _wait_for_oldest(self) -> None:
         if not (oldest := self._steps[0][0]).done():

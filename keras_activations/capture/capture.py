@@ -79,9 +79,11 @@ class Capture:
 
     def _read(self, transfer: Transfer) -> Reading:
         try:
+            was_computed = transfer.is_computed()
             reading = manifest.read(transfer.fetch())
         except Exception as error:
             return _failed(error)
+        reading.was_awaited = not was_computed
         reading.notes.caveat = reading.notes.caveat or self._function.caveat
         return reading
 

@@ -73,6 +73,7 @@ class Reading:
 
     results: dict[Key, Any] = field(default_factory=dict)
     notes: Notes = field(default_factory=Notes)
+    was_awaited: bool = False  # the device was still at the step when reading began
 
     def share_of(self, request: Request, lost: frozenset[Want]) -> Captured:
         captured = Captured(lost=lost)

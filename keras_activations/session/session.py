@@ -35,6 +35,7 @@ class Session:
         self._model_token = object()
         self._runs: weakref.WeakKeyDictionary[Run, object] = weakref.WeakKeyDictionary()
         self._backlog = backlog.Backlog()
+        self._awaited_until = 0.0  # no later step can have ended before this time
         self._warnings: collections.deque[str] = collections.deque()
 
     def run(self, model: keras.Model, mode: str, key: object, optimizers: Sequence[object]) -> Run:
@@ -77,7 +78,9 @@ class Session:
 
         def read_and_deliver() -> list[Action | None]:
             with self._collecting_warnings(due):
-                reading = unread.read()
+                if (reading := unread.read()).was_awaited:
+                    self._awaited_until = time.time()
+                step.wall_time = max(step.wall_time, self._awaited_until)
                 return [each.receive(step, requests[each], failures[each], reading) for each in due]
 
         size = None if any(failures.values()) else unread.waiting_bytes

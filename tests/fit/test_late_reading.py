@@ -18,6 +18,7 @@ STEPS = 6
 @pytest.fixture(autouse=True)
 def nothing_is_read_before_the_end(monkeypatch):
     monkeypatch.setattr(backlog, "NAP_SECONDS", 60)
+    monkeypatch.setattr(backlog, "_LEAST_ROOM", backlog.MOST_STEPS)
 
 
 @pytest.fixture
@@ -130,3 +131,29 @@ def test_a_record_has_the_time_of_its_step(memory, monitor):
     fit(flat_model(), normal(STEPS, 32, 32), normal(STEPS, 1), note, monitor, batch_size=1)
     spans = zip(times, memory.records, [*times[1:], time.time()], strict=True)
     assert all(begin <= record.wall_time <= end for begin, record, end in spans)
+
+
+@only_on("jax")
+def test_a_step_that_was_only_queued_has_the_time_of_its_end(memory, monitor):
+    import jax
+
+    model = flat_model()
+
+    def slow(x):
+        return model(x + jax.lax.fori_loop(0, 20_000_000, lambda _, y: ops.cos(y), x[0, 0, 0]))
+
+    with ka.watch(model, monitor) as watch:
+        result, queued = watch.step(slow, compile=jax.jit)(buffer()), time.time()
+        assert not result.is_ready()
+    assert memory.records[0].wall_time > queued
+
+
+@only_on("tensorflow")
+def test_a_loss_for_each_replica_is_refused_with_the_remedy(memory, monitor):
+    from tensorflow.python.distribute.values import PerReplica
+
+    model = flat_model()
+    with our_warnings() as messages, ka.watch(model, monitor) as watch:
+        watch.step(model)(buffer())
+        watch.log(loss=PerReplica([ops.ones(()), ops.ones(())]))
+    assert len(messages) == len(memory.records) == 1 and "strategy.reduce" in messages[0]

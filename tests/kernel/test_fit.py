@@ -116,6 +116,9 @@ def waits(monkeypatch):
         def record(self, stream):
             self.copies, waits.copies = waits.copies, 0
 
+        def query(self):
+            return False
+
         def synchronize(self):
             is_main = threading.current_thread() is threading.main_thread()
             waits.threads.append((is_main, self.copies, waits.until()))

@@ -92,8 +92,11 @@ class SecondFunction(protocol.SecondFunction):
                 self._channel.expect(0)
             return [exports]
 
+        def is_computed() -> bool:
+            return all(x.is_ready() for sent in arrays for x in sent if isinstance(x, jax.Array))
+
         can_wait = self._is_compiled and not uses_channel
-        return Transfer(fetch, static.size if can_wait else None)
+        return Transfer(fetch, static.size if can_wait else None, is_computed)
 
     def can_retry(self, arguments: object, error: Exception) -> bool:
         return self._is_compiled and is_intact(arguments)

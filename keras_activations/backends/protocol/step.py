@@ -32,6 +32,7 @@ class Transfer(NamedTuple):
     fetch: Callable[[], list[list[Export]]]  # for each replica
     # What they hold while the next step runs. None: they must be fetched before it.
     waiting_bytes: int | None = None
+    is_computed: Callable[[], bool] = lambda: True  # so that `fetch` need not wait
 
 
 class SecondFunction(ABC):

@@ -70,7 +70,8 @@ def start_transfer(sent: Sent) -> Transfer:
             event.synchronize()
         return exports_of(sent)
 
-    return Transfer(fetch, 0 if can_wait else None)  # on the device, nothing is held
+    size = 0 if can_wait else None  # on the device, nothing is held
+    return Transfer(fetch, size, lambda: all(event.query() for event in events))
 
 
 def _accelerators(sent: Sent) -> set[torch.device]:
