@@ -106,7 +106,7 @@ class Backlog:
     def _fullness(self, one_more: int) -> float:
         size = one_more + sum(size for _, size in self._steps)
         share = max(self._seconds, default=MOST_SECONDS) / MOST_SECONDS  # that one step fills
-        share = min(max(share, 1 / MOST_STEPS), 1 / _LEAST_ROOM)
+        share = max(min(share, 1 / _LEAST_ROOM), 1 / MOST_STEPS)
         return max((len(self._steps) + 1) * share, size / MOST_BYTES)
 
     def _wait_for_oldest(self) -> None:
