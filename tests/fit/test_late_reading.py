@@ -126,7 +126,9 @@ def test_a_loss_that_cannot_be_read_costs_only_the_loss(memory, monitor):
 def test_a_record_has_the_time_of_its_step(memory, monitor):
     times = []
     note = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda *_, **__: times.append(time.time())
+        on_train_batch_begin=lambda *_, **__: times.append(time.time()),
+        # Waits for the device, or a busy machine could leave two steps for the reader to await.
+        on_train_batch_end=lambda batch, logs: float(logs["loss"]),
     )
     fit(flat_model(), normal(STEPS, 32, 32), normal(STEPS, 1), note, monitor, batch_size=1)
     spans = zip(times, memory.records, [*times[1:], time.time()], strict=True)
