@@ -108,7 +108,7 @@ class AttentionRecorder:
         self._found.add(call.node)
         self._parts[call] += 1
         path = call.path if self._parts[call] == 1 else f"{call.path}/part_{self._parts[call]}"
-        loop = self._stack.outermost_loop(call)
+        loop = call.loop
         self._exporter.repeats = loop.timesteps if loop else None
         for want in self._taps.of(call.node.path, ATTENTION):
             key = want, Series(call.node.path, path, ATTENTION, ATTENTION.name, alone=True)

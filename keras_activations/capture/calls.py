@@ -10,13 +10,13 @@ from keras_activations.backends import keras_private
 from keras_activations.backends.current import tensors
 from keras_activations.backends.protocol import Place, Surroundings, Tensor
 from keras_activations.capture import masks
-from keras_activations.capture.layer_tree import LOOP_LAYERS, Node
+from keras_activations.capture.layer_tree import Node
 from keras_activations.capture.masks import TokenMask
 from keras_activations.capture.request import Mask
 from keras_activations.capture.structure import Arguments, shape_of
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Call:
     node: Node
     arguments: Arguments
@@ -24,6 +24,7 @@ class Call:
     incoming_mask: object = None
     path: str = ""
     in_loop: bool = False
+    loop: "Call | None" = None  # the outermost call around it of a layer that loops
     replay: bool = False
     discarded: bool = False
     per_example: bool = False
@@ -63,11 +64,13 @@ class CallStack:
         parent = self.calls[-1] if self.calls else None
         self.calls.append(call)
         call.incoming_mask = masks.incoming_mask(arguments)
-        if parent is not None and not call.discarded:
-            self._inherit(call, parent)
+        if parent is not None:
+            call.loop = parent.loop or (parent if parent.node.loops else None)
+            if not call.discarded:
+                self._inherit(call, parent)
         if call.per_example:  # nothing here begins with the batch's axis
             call.token_masks = {}
-        elif self._finds_named_masks:
+        elif self._finds_named_masks and not node.attends:  # whose mask is (queries, keys)
             given, outer = masks.named_mask(node.layer, arguments), call.token_masks.get("auto")
             if given is not None and (outer is None or outer.given is not given):
                 call.token_masks = {**call.token_masks, "auto": masks.token_mask(given)}
@@ -78,32 +81,28 @@ class CallStack:
     def name(self, call: Call, framework_loop: object) -> None:
         """Give a call its path: the layer's, numbered unless it is an iteration of a loop."""
         path = call.node.path
-        loop = self.outermost_loop(call) or framework_loop
+        loop = call.loop or framework_loop
         call.in_loop = loop is not None
         if call.replay:
             call.path = path
-        elif (loop, path) in self._pooled:
+        elif call.in_loop and (loop, path) in self._pooled:
             call.path = self._pooled[loop, path]
         else:
-            self.counts[path] += 1
-            call.path = path if self.counts[path] == 1 else f"{path}/call_{self.counts[path]}"
+            self.counts[path] = count = self.counts.get(path, 0) + 1
+            call.path = path if count == 1 else f"{path}/call_{count}"
             if loop is not None:
                 self._pooled[loop, path] = call.path
-
-    def outermost_loop(self, call: Call | None = None) -> Call | None:
-        others = (other for other in self.calls if other is not call)
-        return next((other for other in others if isinstance(other.node.layer, LOOP_LAYERS)), None)
 
     def _inherit(self, call: Call, parent: Call) -> None:
         outer, layer = parent.node.layer, call.node.layer
         call.discarded, call.token_masks = parent.discarded, parent.token_masks
-        call.has_scores = masks.handles_scores(outer, layer)
-        has_padded_scores = call.has_scores and masks.is_masked_attention(parent.arguments)
-        call.hides_padding = parent.hides_padding or has_padded_scores
-        call.mask = masks.mask_within(outer, parent.arguments, layer)
-        if call.mask is None:
-            call.mask = parent.mask
-        if isinstance(outer, LOOP_LAYERS):
+        call.hides_padding, call.mask = parent.hides_padding, parent.mask
+        if parent.node.attends:
+            call.has_scores = masks.handles_scores(layer)
+            call.hides_padding |= call.has_scores and masks.is_masked_attention(parent.arguments)
+            if (own := masks.mask_of_projection(parent.arguments, layer)) is not None:
+                call.mask = own
+        if parent.node.loops:
             is_rnn = isinstance(outer, keras.layers.RNN)
             if layer is (outer.cell if is_rnn else outer.layer):
                 self._enter_timestep(call, parent, is_rnn)

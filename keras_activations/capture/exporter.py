@@ -66,13 +66,14 @@ class Exporter:
             return
         if (place := self._trace.place()) is Place.UNREACHABLE:
             return self.manifest.miss(key, UNREACHABLE)
-        if (values := tensors.values(x)) is None:
-            return self.manifest.miss(key, "it handles a sparse tensor", is_routine=not is_summary)
         # One layer's output is the next one's input. Inside a loop it may be sent more often.
         identity = (id(x), tensors.version(x), is_summary, layout.axis, layout.mask_key)
         reference, piece = self._seen.get(identity, (None, None))
         is_known = place is Place.TOP and reference is not None and reference() is x
         if piece is None or not (is_known and self._reducer.extend(piece, self._needs[want])):
+            if (values := tensors.values(x)) is None:
+                reason = "it handles a sparse tensor"
+                return self.manifest.miss(key, reason, is_routine=not is_summary)
             if is_summary:
                 piece = self._summarize(want, values, layout)
             else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import keras
@@ -23,6 +24,14 @@ class Node:
     path: str
     parent: "Node | None"
 
+    @cached_property
+    def loops(self) -> bool:
+        return isinstance(self.layer, LOOP_LAYERS)
+
+    @cached_property
+    def attends(self) -> bool:
+        return isinstance(self.layer, ATTENTION_LAYERS)
+
     def ancestors(self) -> Iterator["Node"]:
         node = self.parent
         while node is not None:
@@ -32,7 +41,7 @@ class Node:
     @property
     def loop(self) -> "Node | None":
         """The outermost layer that runs this one in a loop."""
-        loops = [node for node in self.ancestors() if isinstance(node.layer, LOOP_LAYERS)]
+        loops = [node for node in self.ancestors() if node.loops]
         return loops[-1] if loops else None
 
 

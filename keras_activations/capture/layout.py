@@ -29,7 +29,7 @@ def layout_of(
 
     `later_mask`: the one that Keras will attach to `x` after the call, if any.
     """
-    if rule is None:
+    if rule is None or not _may_be_padded(x, call, later_mask):
         return Layout(axis, None, call.per_example)
     tokens = call.token_masks.get(rule)
     if call.hides_padding or _has_padded_scores(x, call, layer, tokens):
@@ -46,6 +46,12 @@ def layout_of(
         mask = keras.ops.flip(mask, 1)
     key = from_keras is not None, None if tokens is None or is_real is None else id(tokens.given)
     return Layout(axis, mask, call.per_example, key)
+
+
+def _may_be_padded(x: Tensor, call: Call, later_mask: Tensor | None) -> bool:
+    if call.token_masks or call.hides_padding or call.node.attends:
+        return True
+    return not (later_mask is None and call.mask is None and get_keras_mask(x) is None)
 
 
 def _has_padded_scores(x: Tensor, call: Call, layer: Layer, tokens: masks.TokenMask | None) -> bool:

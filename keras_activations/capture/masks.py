@@ -33,13 +33,13 @@ def fits(mask_shape: Sequence[int | None], shape: Sequence[int | None], axis: in
 
 def named_mask(layer: Layer, arguments: Arguments) -> Tensor | None:
     """A `(batch, tokens)` tensor among the arguments, under one of the usual names."""
-    if isinstance(layer, ATTENTION_LAYERS):  # their `attention_mask` is (queries, keys)
+    named, first = arguments, next(iter(arguments.values()), None)
+    is_unnamed = arguments.keys().isdisjoint(_TOKEN_MASK_NAMES)
+    if is_unnamed and tensors.is_tensor(first):
         return None
-    named = dict(arguments)
-    first = next(iter(arguments.values()), None)
     if isinstance(first, list | tuple) and isinstance(layer, keras.Function):
-        named |= {x.name: value for x, value in zip(layer.inputs, first, strict=False)}
-    elif not isinstance(first, Mapping) and named.keys().isdisjoint(_TOKEN_MASK_NAMES):
+        named = named | {x.name: value for x, value in zip(layer.inputs, first, strict=False)}
+    elif is_unnamed and not isinstance(first, Mapping):
         return None
     for keys, leaf in keyed_leaves(named):
         if keys[-1] in _TOKEN_MASK_NAMES and len(shape_of(leaf)) == 2:
@@ -59,7 +59,8 @@ def incoming_mask(arguments: Arguments) -> object:
     """What Keras will hand to `compute_mask`. Asked before the call, which may remove it."""
     if arguments.get("mask") is not None:
         return arguments["mask"]
-    return map_leaves(get_keras_mask, next(iter(arguments.values()), None))
+    first = next(iter(arguments.values()), None)
+    return get_keras_mask(first) if tensors.is_tensor(first) else map_leaves(get_keras_mask, first)
 
 
 def first_mask(masks: object) -> Tensor | None:
@@ -92,9 +93,9 @@ def runs_backwards(layer: Layer) -> bool:
     return isinstance(layer, keras.layers.RNN) and bool(layer.go_backwards)
 
 
-def handles_scores(parent: Layer, child: Layer) -> bool:
-    is_elementwise = isinstance(child, keras.layers.Softmax | keras.layers.Dropout)
-    return is_elementwise and isinstance(parent, ATTENTION_LAYERS)
+def handles_scores(child: Layer) -> bool:
+    """Of the layers inside attention."""
+    return isinstance(child, keras.layers.Softmax | keras.layers.Dropout)
 
 
 def is_returned_score(layer: Layer, arguments: Arguments, x: Tensor) -> bool:
@@ -115,9 +116,9 @@ def is_masked_attention(arguments: Arguments) -> bool:
     return any(arguments.get(f"{name}_mask") is not None for name in ("query", "value", "key"))
 
 
-def mask_within(parent: Layer, arguments: Arguments, child: Layer) -> Tensor | None:
+def mask_of_projection(arguments: Arguments, child: Layer) -> Tensor | None:
     """Attention takes the masks off its inputs before its projections see them."""
-    if not isinstance(parent, ATTENTION_LAYERS) or not isinstance(child, keras.layers.EinsumDense):
+    if not isinstance(child, keras.layers.EinsumDense):
         return None
     source = child.name if child.name in ("key", "value") else "query"
     if source == "key" and arguments.get("key") is None:

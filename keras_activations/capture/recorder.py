@@ -90,10 +90,10 @@ class Recorder:
         self._gradients.pass_layer(layer, has_run=False)
         if self._taps.has_attention:
             self._attention.enter(call)
-        wraps = isinstance(layer, keras.layers.TimeDistributed)
+        wraps = node.loops and isinstance(layer, keras.layers.TimeDistributed)
         if wraps and (inner := self._taps.node_of.get(id(layer.layer))) is not None:
             mask = masks.first_mask(call.incoming_mask)
-            call.whole = dataclasses.replace(call, node=inner, mask=mask)
+            call.whole = dataclasses.replace(call, node=inner, mask=mask, loop=call.loop or call)
             self._stack.name(call.whole, at.loop)
             call.whole.in_loop = call.in_loop
         for each in () if call.stands_for_slice else filter(None, (call, call.whole)):
@@ -230,8 +230,7 @@ class Recorder:
         path = call.node.path
         if call.replay or not (wants := self._taps.of(path, kind)):
             return
-        loop = self._stack.outermost_loop(call)
-        self.exporter.repeats = loop.timesteps if loop else None
+        self.exporter.repeats = call.loop.timesteps if call.loop else None
         named = structure.named_tensors(kind.name, value)
         if kind == kinds.OUTPUT and not tensors.is_tensor(value):
             self._note_unknown_type(call, kind, value)

@@ -30,6 +30,8 @@ def with_replacements(value: Any, by_id: Mapping[int, Tensor]) -> Any:
 
 
 def named_tensors(kind: str, value: Any) -> dict[str, Any]:
+    if tensors.is_tensor(value):
+        return {f"{kind}_0": value}
     named: dict[str, Any] = {}
     for keys, leaf in keyed_leaves(value):
         if tensors.is_tensor(leaf):
@@ -67,19 +69,22 @@ def parameter_names(function: Callable[..., Any]) -> list[str]:
 
 def by_name(names: list[str], args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
     """A call's arguments in the order of the signature, however they were passed."""
-    named = names.index("*")
-    bound = {names[at] if at < named else f"*{at}": arg for at, arg in enumerate(args)}
-    return bound | {name: kwargs[name] for name in names if name in kwargs} | kwargs
+    bound, named = {}, names.index("*")
+    for at, arg in enumerate(args):
+        bound[names[at] if at < named else f"*{at}"] = arg
+    for name in names if kwargs else ():
+        if name in kwargs:
+            bound[name] = kwargs[name]
+    return bound | kwargs
 
 
 def layer_inputs(arguments: Arguments) -> Any:
     """The arguments that hold tensors, masks aside; a lone one as it is."""
-    inputs = [
-        value
-        for at, (name, value) in enumerate(arguments.items())
-        if (at == 0 or not (name in ("mask", "training") or name.endswith("_mask")))
-        and tensors_in(value)
-    ]
+    inputs = []
+    for at, (name, value) in enumerate(arguments.items()):
+        is_input = at == 0 or not (name in ("mask", "training") or name.endswith("_mask"))
+        if is_input and (tensors.is_tensor(value) or tensors_in(value)):
+            inputs.append(value)
     return inputs[0] if len(inputs) == 1 else tuple(inputs) or None
 
 

@@ -14,7 +14,7 @@ from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.summary import Summary, merge
 from keras_activations.summaries.team import ALONE, Team, cores
 
-_NUMPY = ArrayOps()
+_NUMPY, _FLOAT32 = ArrayOps(), np.dtype(np.float32)
 # Below this many values, waking another thread costs more than it saves.
 _VALUES_FOR_A_THREAD = 1 << 18
 _NUMPYS_SLOWNESS = 4
@@ -44,17 +44,16 @@ def summarize(
     team: Team | None = None,
 ) -> Summary:
     """`team`: threads that leave no core free for our own."""
-    job = Job(values, needs, axis, mask)
     if team is None:
-        return summarize_all([job])[0]
-    return _summarize([(_rows(job), needs)], team)[0]
+        return summarize_all([Job(values, needs, axis, mask)])[0]
+    return _summarize([(_rows(values, axis, mask), needs)], team)[0]
 
 
 def summarize_all(jobs: Sequence[Job]) -> list[Summary]:
     size = sum(job.values.size for job in jobs)
     threads = min(_THREADS, size * (1 if _kernel() else _NUMPYS_SLOWNESS) // _VALUES_FOR_A_THREAD)
     if threads < 2 or any(job.needs.functions for job in jobs):
-        return _summarize([(_rows(job), job.needs) for job in jobs])
+        return _summarize([(_rows(x, axis, mask), needs) for x, needs, axis, mask in jobs])
     shares = _equal_shares(jobs, size, threads)
 
     def work(share: list[tuple[int, np.ndarray]]) -> list[tuple[int, Summary]]:
@@ -74,7 +73,7 @@ def _equal_shares(jobs: Sequence[Job], size: int, count: int) -> list[list[tuple
     shares: list[list[tuple[int, np.ndarray]]] = [[]]
     room = size // count
     for at, job in enumerate(jobs):
-        rows = _rows(job)
+        rows = _rows(job.values, job.axis, job.mask)
         while rows.size > room and len(shares) < count:
             cut = room // rows.shape[1]
             shares[-1].append((at, rows[:cut]))
@@ -85,18 +84,17 @@ def _equal_shares(jobs: Sequence[Job], size: int, count: int) -> list[list[tuple
     return shares
 
 
-def _rows(job: Job) -> np.ndarray:
-    values = job.values
-    if values.ndim == 2 and values.dtype == np.float32 and job.axis == -1 and job.mask is None:
-        return values
-    rows, kept = reduce.as_rows(_NUMPY, job.values, job.axis, job.mask)
+def _rows(values: np.ndarray, axis: int, mask: np.ndarray | None) -> np.ndarray:
+    if mask is None and axis == -1 and values.dtype is _FLOAT32 and values.ndim > 1 and values.size:
+        return values if values.ndim == 2 else values.reshape(-1, values.shape[-1])
+    rows, kept = reduce.as_rows(_NUMPY, values, axis, mask)
     return rows if kept is None else rows[kept]
 
 
 def _summarize(tasks: Sequence[Task], team: Team = ALONE) -> list[Summary]:
     kernel = _kernel()
     found = kernel(tasks, team) if kernel else [_in_blocks(*task, team) for task in tasks]
-    return [summary or _otherwise(*task, team) for task, summary in zip(tasks, found, strict=True)]
+    return [summary or _otherwise(*tasks[at], team) for at, summary in enumerate(found)]
 
 
 def _in_blocks(rows: np.ndarray, needs: Needs, team: Team) -> Summary | None:

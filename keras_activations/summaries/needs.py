@@ -67,6 +67,6 @@ class Needs:
         return (
             self.parts >= other.parts
             and self.bins >= other.bins
-            and all(function in self.functions for function in other.functions)
+            and all(map(self.functions.__contains__, other.functions))
             and other.saturation in (None, self.saturation)
         )

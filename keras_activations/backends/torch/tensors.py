@@ -1,5 +1,6 @@
 """PyTorch's tensors."""
 
+import functools
 from typing import Any
 
 import ml_dtypes
@@ -40,8 +41,7 @@ class Tensors(ArrayOps, protocol.Tensors):
         return x.device
 
     def team(self) -> Team:
-        threads = torch.get_num_threads()
-        return Team(_OPENMP, threads if _OPENMP else 1, _PASSES) if threads > 1 else ALONE
+        return _team(torch.get_num_threads())
 
     def version(self, x: Any) -> int:
         return private.version(x)
@@ -56,8 +56,13 @@ class Tensors(ArrayOps, protocol.Tensors):
         return self.frozen(x)
 
 
+@functools.cache
+def _team(threads: int) -> Team:
+    return Team(_OPENMP, threads if _OPENMP else 1, _PASSES) if threads > 1 else ALONE
+
+
 def view(x: Any) -> np.ndarray:
-    x = x.cpu()
+    x = x if x.is_cpu else x.cpu()
     if x.dtype == torch.bfloat16:
         return x.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     return x.numpy()

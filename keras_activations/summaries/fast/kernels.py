@@ -9,16 +9,19 @@ from keras_activations.summaries.fast.compiling import VALUES, Array, kernel, lo
 
 @loop
 def value_range(x: Array) -> tuple[float, float]:
-    """One end is not finite if any value is not. Floats order as their bits do, sign aside."""
-    bits = x.view(np.int32)
-    low, high = np.int32(0x7FFFFFFF), np.int32(-0x80000000)
+    """One end is not finite if any value is not.
+
+    Unsigned, the bits order positive floats by their size, and after them the negative ones.
+    """
+    bits = x.view(np.uint32)
+    first = last = bits[0]
+    positive = np.int32(-1)
     for at in range(len(bits)):
-        key = np.int32(bits[at] ^ ((bits[at] >> 31) & 0x7FFFFFFF))
-        low, high = min(low, key), max(high, key)
-    ends = np.array([low, high], np.int32)
-    for at in range(2):
-        ends[at] ^= (ends[at] >> 31) & 0x7FFFFFFF
-    return ends.view(np.float32)[0], ends.view(np.float32)[1]
+        first, last = min(first, bits[at]), max(last, bits[at])
+        positive = max(positive, np.int32(bits[at]))
+    low = last if np.int32(last) < 0 else first
+    high = np.uint32(positive) if positive >= 0 else first
+    return np.uint32(low).view(np.float32), np.uint32(high).view(np.float32)
 
 
 @numba.njit(inline="always")

@@ -135,12 +135,16 @@ def _pairwise(combine: Combine) -> Any:
     return pairwise
 
 
-def _half(side: int, within_fours: bool) -> list[int]:
-    """Of two rows, every other lane or group of four. A lane is quick to move within its group."""
-    if within_fours:
-        starts = [row + four for four in range(0, WIDTH, 4) for row in (0, WIDTH)]
-        return [start + side + at for start in starts for at in (0, 2)]
-    return [four + at for four in range(4 * side, 2 * WIDTH, 8) for at in range(4)]
+def _half(side: int, stage: int) -> list[int]:
+    """Half the lanes of two vectors: one by one, then in pairs, then in groups of four.
+
+    A lane is quick to move within its group. Neighbouring lanes are never added, or LLVM would
+    choose the horizontal addition, which is slow.
+    """
+    if stage > 1:
+        return [four + at for four in range(4 * side, 2 * WIDTH, 8) for at in range(4)]
+    order = (0, 1, WIDTH, WIDTH + 1) if stage else (0, WIDTH, 1, WIDTH + 1)
+    return [four + 2 * side + at for four in range(0, WIDTH, 4) for at in order]
 
 
 def _across(combine: Combine) -> Any:
@@ -148,8 +152,8 @@ def _across(combine: Combine) -> Any:
         stored, row, results = args
         starts = [builder.mul(builder.add(row, row.type(n)), row.type(WIDTH)) for n in range(WIDTH)]
         vectors = [builder.load(pointer_to(builder, stored, at, _ROW), align=4) for at in starts]
-        while len(vectors) > 1:
-            sides = [indices(_half(side, len(vectors) > WIDTH // 4)) for side in (0, 1)]
+        for stage in range(WIDTH.bit_length() - 1):
+            sides = [indices(_half(side, stage)) for side in (0, 1)]
             vectors = [
                 combine(builder, *(builder.shuffle_vector(a, b, side) for side in sides))
                 for a, b in zip(vectors[::2], vectors[1::2], strict=True)

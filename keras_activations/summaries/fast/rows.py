@@ -50,14 +50,15 @@ def _centres(x: int, start: int, units: int) -> tuple[Any, Any]:
 @numba.njit(inline="always")
 def _powers(x: int, start: int, units: int, offset: Any, scale: Any) -> tuple[Any, Any]:
     origin, factor = lanes.load_one(x, start, units), lanes.spread(scale)
+    shift = offset * lanes.spread(-scale)  # exact, and then one instruction scales and shifts
     zero = second = fourth = lanes.spread(0)
     whole = units - units % WIDTH
     for at in range(start, start + whole, WIDTH):
-        deviation = (lanes.load(x, at, units) - origin - offset) * factor
+        deviation = (lanes.load(x, at, units) - origin) * factor + shift
         square = deviation * deviation
         second, fourth = second + square, fourth + square * square
     if whole < units:
-        deviation = (lanes.load(x, start + whole, units) - origin - offset) * factor
+        deviation = (lanes.load(x, start + whole, units) - origin) * factor + shift
         deviation = lanes.first(units - whole, deviation, zero)
         square = deviation * deviation
         second, fourth = second + square, fourth + square * square
@@ -115,6 +116,13 @@ def _add_rows(found: Array, count: int, units: int, origin: float, sums: Array) 
         sums[at] += total
 
 
+@numba.njit(inline="always")
+def _is_faint(found: Array, at: int, limit: float) -> Any:
+    """Without branches, so that the compiler takes several rows at once."""
+    varies = (found[2, at] > 0) | (found[0, at] != found[1, at])
+    return varies & (found[2, at] < limit)
+
+
 @loop
 def add(x: Array, units: int, start: int, stop: int, magnitude: float, sums: Array) -> None:
     """Add rows `start` to `stop`, whose values are at most `magnitude` in size."""
@@ -136,9 +144,11 @@ def add(x: Array, units: int, start: int, stop: int, magnitude: float, sums: Arr
                 found[2, at] = found[3, at] = 0.0
         else:
             _rows_in_lanes(x[block * units :], quick, units, scale, room, found)
-            for at in range(count):
-                varies = found[2, at] > 0 or found[0, at] != found[1, at]
-                if at >= quick or (varies and found[2, at] < _FAINT_ROW * unscale):
+            faint = 0
+            for at in range(quick):
+                faint += _is_faint(found, at, _FAINT_ROW * unscale)
+            for at in range(0 if faint else quick, count):
+                if at >= quick or _is_faint(found, at, _FAINT_ROW * unscale):
                     _row_in_float64(x[(block + at) * units : (block + at + 1) * units], found, at)
         _add_rows(found, count, units, origin, sums)
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -29,69 +29,68 @@ _ABOVE_FLOAT16_ZERO = float(
 def summarize(tasks: Sequence[Task], team: Team) -> list[Summary | None]:
     """None for the rare tensor or need that the kernels leave to the general code."""
     found: list[Summary | None] = [None] * len(tasks)
-    calls: list[list[int]] = [[]]  # the first is for all small tensors
+    small = []
     for at, (rows, needs) in enumerate(tasks):
         if reduce.suits_a_kernel(rows, needs):
-            if rows.size < _VALUES_FOR_A_CALL:
-                calls[0].append(at)
+            if rows.size < _VALUES_FOR_A_CALL and len(tasks) > 1:
+                small.append(at)
             else:
-                calls.append([at])
-    for call in filter(None, calls):
-        for at, summary in zip(call, _in_one_call([tasks[at] for at in call], team), strict=True):
+                found[at] = _alone(rows, needs, team)
+    if small:
+        for at, summary in zip(small, _together([tasks[at] for at in small]), strict=True):
             found[at] = summary
     return found
 
 
-@functools.cache
-def _plan(parts: frozenset[str], bins: int) -> tuple[int, ...]:
+def _alone(rows: np.ndarray, needs: Needs, team: Team) -> Summary | None:
+    shares = min(team.size, rows.size // _VALUES_FOR_A_SHARE, len(rows) // _ROWS_FOR_A_SHARE)
+    entry, shares = (team.entry, shares) if shares > 1 else (0, 1)
+    plan = _plan(rows.shape, needs.parts, needs.bins)
+    return _read([(rows, needs)], several(TAKE_SHARES, entry, shares, rows.ravel(), plan))[0]
+
+
+def _together(tasks: Sequence[Task]) -> list[Summary | None]:
+    values = np.concatenate([rows for rows, _ in tasks], None)
+    plans = np.concatenate([_plan(rows.shape, needs.parts, needs.bins) for rows, needs in tasks])
+    return _read(tasks, several(TAKE_SHARES, 0, 1, values, plans))
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(shape: tuple[int, int], parts: frozenset[str], bins: int) -> np.ndarray:
     table = cells.table_for("float32", bins)
     counting = (table.length, table.widest_shift, table.enough) if bins else (0, 0, 0)
-    return *counting, not parts.isdisjoint(measures.ROW_PARTS), "unit_activity" in parts
+    wanted = not parts.isdisjoint(measures.ROW_PARTS), "unit_activity" in parts
+    return np.array([[math.prod(shape), bins, shape[1], *counting, *wanted]], np.int64)
 
 
-class _Reader:
-    def __init__(self, vector: np.ndarray) -> None:
-        self._vector, self._stop = vector, 0
-
-    def next(self, count: float) -> np.ndarray:
-        start, self._stop = self._stop, self._stop + int(count)
-        return self._vector[start : self._stop]
-
-
-def _in_one_call(tasks: Sequence[Task], team: Team) -> Iterator[Summary | None]:
-    plans = [(x.size, n.bins, x.shape[1], *_plan(n.parts, n.bins)) for x, n in tasks]
-    first = tasks[0][0]
-    shares = min(team.size, first.size // _VALUES_FOR_A_SHARE, len(first) // _ROWS_FOR_A_SHARE)
-    threads = (team.entry, shares) if shares > 1 else (0, 1)
-    values = first.ravel() if len(tasks) == 1 else np.concatenate([x for x, _ in tasks], None)
-    numbers, *vectors = several(TAKE_SHARES, *threads, values, np.array(plans, np.int64))
-    ends, tallies, edges, counts = map(_Reader, vectors)
-    for (rows, needs), plan, own in zip(tasks, plans, numbers.tolist(), strict=True):
+def _read(tasks: Sequence[Task], returned: Sequence[np.ndarray]) -> list[Summary | None]:
+    numbers, ends, tallies, edges, counts = returned
+    found: list[Summary | None] = []
+    cell = tally = edge = bucket = 0  # where the next tensor's stretches begin
+    for (rows, needs), own in zip(tasks, numbers.tolist(), strict=True):
         low, high, nonzero, used, buckets, mean, deviations, highs, norms, kurtoses, varied = own
-        size, bins, units, _, _, _, of_rows, of_units = plan
-        summary = Summary(size, size, low, high)
-        if bins:
-            summary.grid = Grid(ends.next(used), ends.next(used), tallies.next(used))
+        summary = Summary(rows.size, rows.size, low, high, 0.0, 0.0, totals := {})
+        if needs.bins:
+            middle, stop, after = cell + int(used), cell + 2 * int(used), tally + int(used)
+            summary.grid = Grid(ends[cell:middle], ends[middle:stop], tallies[tally:after])
+            cell, tally = stop, after
         if buckets:
-            summary.chosen = bins, Histogram(edges.next(buckets + 1), counts.next(buckets))
-        if of_rows:
+            stop, after = edge + int(buckets) + 1, bucket + int(buckets)
+            summary.chosen = needs.bins, Histogram(edges[edge:stop], counts[bucket:after])
+            edge, bucket = stop, after
+        if not needs.parts.isdisjoint(measures.ROW_PARTS):
             summary.mean, summary.squared_deviations = mean, deviations
-            summary.totals = {
-                "row_max": highs,
-                "row_norm": norms,
-                "row_kurtosis": kurtoses,
-                "varied_rows": varied,
-                "filled_rows": len(rows),
-            }
-        if of_units:
-            summary.totals["unit_nonzero"] = tallies.next(units)
-            summary.totals["nonzero"] = int(nonzero)
-        if math.isnan(low) or 0 < max(-low, high) < measures.SMALLEST:
-            yield None
-            continue
-        if needs.saturation or not needs.parts.isdisjoint(_RARE_PARTS):
+            totals["row_max"], totals["row_norm"], totals["row_kurtosis"] = highs, norms, kurtoses
+            totals["varied_rows"], totals["filled_rows"] = varied, len(rows)
+        if "unit_activity" in needs.parts:
+            after = tally + rows.shape[1]
+            totals["unit_nonzero"], totals["nonzero"] = tallies[tally:after], int(nonzero)
+            tally = after
+        is_good = not (math.isnan(low) or 0 < max(-low, high) < measures.SMALLEST)
+        if is_good and (needs.saturation or not needs.parts.isdisjoint(_RARE_PARTS)):
             _add_rare_parts(rows, needs, summary)
-        yield summary
+        found.append(summary if is_good else None)
+    return found
 
 
 def _add_rare_parts(rows: np.ndarray, needs: Needs, summary: Summary) -> None:
