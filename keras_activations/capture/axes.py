@@ -38,8 +38,14 @@ def stated_axis(layer: Layer, rank: int) -> int | None:
 
 
 def has_channels_first(tree: Sequence[Node]) -> bool:
-    stated = (stated_axis(node.layer, rank) for node in tree for rank in _RANKS)
+    stated = (stated_axis(node.layer, rank) for node in tree for rank in _ranks(node.layer))
     return any(axis not in (None, -1) for axis in stated)
+
+
+def _ranks(layer: Layer) -> Sequence[int]:
+    """`BatchNormalization(axis=3)`, as in Keras' applications, is channels-last for images."""
+    rank = getattr(layer.input_spec, "ndim", None) if isinstance(layer, _NORMS) else None
+    return _RANKS if rank is None else (rank,)
 
 
 class Axes:

@@ -1,5 +1,6 @@
 """Running the real step with a request's taps in place."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -45,7 +46,7 @@ class Capture:
     ) -> Unread:
         """`keep` gets the step's result at once, so that no Ctrl-C can lose it."""
         try:
-            with self._wrappers.in_place():
+            with self._wrapped(not self._function.calls_layers_only_in_record):
                 keep(self._function.run(args, kwargs))
         except Exception as error:
             if not self._function.can_retry((args, kwargs), error):
@@ -61,13 +62,19 @@ class Capture:
         size = None if self.is_spoiled else transfer.waiting_bytes
         return Unread(lambda: self._read(transfer), size)
 
+    def _wrapped(self, is_needed: bool) -> contextlib.AbstractContextManager[None]:
+        return self._wrappers.in_place() if is_needed else contextlib.nullcontext()
+
     def _record(self, trace: Trace, run_step: Callable[[], object], batch: object) -> object:
         recorder = Recorder(self._taps, trace, self._reducer(trace))
         journal = Journal(self._taps) if trace.needs_journal else None
         recorder.begin(batch)
         try:
             trace.first_frame = sys._getframe()
-            with self._wrappers.audience.seated(journal or recorder, trace):
+            with (
+                self._wrapped(self._function.calls_layers_only_in_record),
+                self._wrappers.audience.seated(journal or recorder, trace),
+            ):
                 result = run_step()
         finally:
             trace.first_frame = None

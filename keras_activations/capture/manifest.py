@@ -1,6 +1,5 @@
 """What a trace of the step sends to the host, and how that is read back."""
 
-import collections
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -101,14 +100,13 @@ def read(replicas: Sequence[Sequence[Export]]) -> Reading:
         notes.absent |= manifest.notes.absent
         notes.failures |= manifest.notes.failures
         for key, pieces in manifest.pieces.items():
-            found: list[Any] = []
-            for piece in pieces:
-                found += results.get(piece, ()) if piece.ready is None else [piece.ready]
+            found = results[pieces[0]] if len(pieces) == 1 else results.of_all(pieces)
             if overflowed and not overflowed.isdisjoint(pieces):
                 notes.absent[key[0]] = Absence("its loop gave more than XLA had room for this once")
             elif found and not (manifest.incomplete and key in manifest.incomplete):
-                is_values = key[0].form == "values"
-                parts.setdefault(key, []).extend([join_iterations(found)] if is_values else found)
+                found = [join_iterations(found)] if key[0].form == "values" else found
+                if (earlier := parts.setdefault(key, found)) is not found:
+                    parts[key] = earlier + found
     for key, reason in first.reasons_for_absence.items():
         if key not in parts:
             notes.absent.setdefault(key[0], Absence(reason))
@@ -121,11 +119,21 @@ def read(replicas: Sequence[Sequence[Export]]) -> Reading:
 
 def _join(want: Want, parts: list[Any], needs: Mapping[Want, Needs]) -> Any:
     if want.form == "summary":
-        return merge(parts, needs[want].bins)
+        return parts[0] if len(parts) == 1 and parts[0].size else merge(parts, needs[want].bins)
     return join_replicas(parts) if want.form == "values" else sum(parts)
 
 
-def _results_by_piece(exports: Sequence[Export]) -> tuple[dict[Piece, list[Result]], set[Piece]]:
+class _Results(dict[Piece, list[Any]]):
+    """Of one replica."""
+
+    def __missing__(self, piece: Piece) -> list[Any]:
+        return [] if piece.ready is None else [piece.ready]
+
+    def of_all(self, pieces: Sequence[Piece]) -> list[Any]:
+        return [result for piece in pieces for result in self[piece]]
+
+
+def _results_by_piece(exports: Sequence[Export]) -> tuple[_Results, set[Piece]]:
     """Also the pieces whose results did not fit on their way out."""
     found: list[tuple[Piece, Result]] = []
     overflowed: set[Piece] = set()
@@ -137,7 +145,8 @@ def _results_by_piece(exports: Sequence[Export]) -> tuple[dict[Piece, list[Resul
                 found += zip(label.pieces, label.results(arrays), strict=True)
     # All at once, so that threads can share the work.
     summaries = iter(host.summarize_all([job for _, job in found if isinstance(job, host.Job)]))
-    results: dict[Piece, list[Result]] = collections.defaultdict(list)
+    results = _Results()
     for piece, result in found:
-        results[piece].append(next(summaries) if isinstance(result, host.Job) else result)
+        own = next(summaries) if isinstance(result, host.Job) else result
+        results.setdefault(piece, []).append(own)
     return results, overflowed

@@ -103,9 +103,8 @@ class LossCurve:
     def _mean_of_last(
         self, points: collections.deque[tuple[int, float]], part: int
     ) -> float | None:
-        recent = sorted(
-            loss for step, loss in points if step >= self.last_step - self.steps // part
-        )
+        start = self.last_step - self.steps // part
+        recent = sorted(loss for step, loss in points if step >= start)
         recent = recent[: len(recent) - len(recent) // 8]  # so that one spike does not decide
         return sum(recent) / len(recent) if recent else None
 

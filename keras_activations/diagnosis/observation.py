@@ -132,6 +132,7 @@ class Silence:
 
     def __init__(self, units: int) -> None:
         self.is_active = np.ones(units, bool)  # at the latest step
+        self.silent = 0  # how many were not
         self._rows = self._steps = 0  # that the layer has seen
         self._rows_before, self._steps_before, self.since = np.zeros((3, units), np.int64)
 
@@ -140,6 +141,7 @@ class Silence:
         if self.is_active.tobytes() != may_begin.tobytes():  # or else no silence has begun
             self._rows_before[may_begin], self._steps_before[may_begin] = self._rows, self._steps
             self.since[may_begin] = step
+            self.silent = len(nonzero) - int(np.count_nonzero(nonzero))
         self._rows, self._steps = self._rows + rows, self._steps + batches
 
     def lasting(self, rows: int, steps: int) -> np.ndarray:

@@ -41,7 +41,7 @@ def extend_silence(before: Silence | None, seen: Observation, step: int) -> Sile
 
 def dead(seen: Observation, silence: Silence) -> Fault | None:
     units = len(silence.is_active)
-    if units - np.count_nonzero(silence.is_active) <= (most := DEAD_SHARE * units):
+    if silence.silent <= (most := DEAD_SHARE * units):
         return None
     is_dead = silence.lasting(ENOUGH_ROWS, ENOUGH_STEPS)
     return _dead(seen, silence, is_dead) if np.count_nonzero(is_dead) > most else None
@@ -110,8 +110,8 @@ def nonfinite(flow: Sequence[Observation]) -> Fault | None:
 
 
 def float16_range(seen: Observation) -> Fault | None:
-    peak = statistics.abs_max(seen.summary)
-    if not seen.facts.in_float16 or not peak or FLOAT16_MIN_NORMAL <= peak < FLOAT16_NEAR_MAX:
+    peak = seen.facts.in_float16 and statistics.abs_max(seen.summary)
+    if not peak or FLOAT16_MIN_NORMAL <= peak < FLOAT16_NEAR_MAX:
         return None
     limit = "overflows at 65,504" if peak > 1 else "loses precision below 6.1e-05"
     return Fault(

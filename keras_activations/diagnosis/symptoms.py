@@ -69,7 +69,8 @@ class Symptoms:
         faults = [broken, next(filter(None, map(rules.float16_range, outputs)), None)]
         faults += self._forward_faults(step, inputs, outputs)
         # A fault on the way forward spoils the gradients too.
-        if not any(faults) and not self._found and not any(map(_is_nearly_silent, outputs)):
+        is_spoiled = any(faults) or self._found
+        if gradients and not is_spoiled and not any(map(_is_nearly_silent, outputs)):
             faults += self._gradient_faults(gradients, starts_at_zero)
 
         known = len(self._found)
@@ -99,7 +100,7 @@ class Symptoms:
                 silence = rules.extend_silence(self._silence.get(seen.path), seen, step)
                 self._silence[seen.path], self._rectifiers[seen.path] = silence, seen
                 yield None if is_explained else rules.dead(seen, silence)
-                blocked = blocked or _is_nearly_silent(seen)
+                blocked = blocked or silence.silent / len(silence.is_active) >= _NEARLY_SILENT
             elif _can_saturate(seen.facts):
                 streak = rules.extend_saturation(self._saturation.get(seen.path), seen, step)
                 self._saturation[seen.path] = streak

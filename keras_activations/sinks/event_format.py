@@ -1,10 +1,11 @@
 """Records as TensorBoard events, and back."""
 
+import array
 import dataclasses
 import functools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -25,6 +26,7 @@ DIAGNOSED_PLUGIN = "keras_activations_diagnosed"
 WRITER = "keras_activations"
 
 _MARKDOWN_PUNCTUATION = re.compile(r"[^\w ,;%']|_|\A ")
+_SPARE = np.zeros(1, np.int64)
 
 
 def frame(event: Any) -> bytes:
@@ -75,13 +77,14 @@ def is_restart(event: Any) -> bool:
 
 
 def to_event(record: Record) -> Any:
-    event = event_pb2.Event.FromString(_blank(tuple(record.scalars), tuple(record.histograms)))
+    blank, places = _template(tuple(record.scalars), tuple(record.histograms))
+    data = blank.copy()
+    data[places] = np.asarray(array.array("f", record.scalars.values()), "<f4").view(np.uint8)
+    event = event_pb2.Event.FromString(data.tobytes())
     event.wall_time, event.step = record.wall_time, record.step
-    add, values = event.summary.value.add, iter(event.summary.value)
-    for number, value in zip(record.scalars.values(), values, strict=False):
-        value.simple_value = number
-    for histogram, value in zip(record.histograms.values(), values, strict=False):
-        _set_buckets(value.tensor, histogram)
+    add = event.summary.value.add
+    if record.histograms:
+        _set_buckets(event.summary.value[len(record.scalars) :], record.histograms.values())
     for tag, vector in record.vectors.items():
         _set_vector(add(tag=tag), vector)
     for finding in record.findings:
@@ -98,26 +101,43 @@ def to_event(record: Record) -> Any:
 
 
 @functools.lru_cache(maxsize=16)  # step after step has the same tags
-def _blank(scalar_tags: tuple[str, ...], histogram_tags: tuple[str, ...]) -> bytes:
-    """An event that lacks only its numbers. Parsing it is far quicker than building it."""
+def _template(scalar_tags: tuple[str, ...], histogram_tags: tuple[str, ...]) -> tuple[Any, Any]:
+    """The bytes of an event that lacks only its numbers, and which of them are the scalars'.
+
+    Filling them in and parsing them is far quicker than building the event.
+    """
+    # Every byte of 0.1 differs from those of 0.
+    blank, other = (_blank(scalar_tags, histogram_tags, number) for number in (0.0, 0.1))
+    return blank, np.flatnonzero(blank != other)
+
+
+def _blank(scalar_tags: Iterable[str], histogram_tags: Iterable[str], number: float) -> np.ndarray:
     event = event_pb2.Event()
     for tag in scalar_tags:
-        event.summary.value.add(tag=tag)
+        event.summary.value.add(tag=tag, simple_value=number)
     for tag in histogram_tags:
         value = event.summary.value.add(tag=tag)
         value.metadata.plugin_data.plugin_name = HISTOGRAM_PLUGIN
         value.tensor.dtype = types_pb2.DT_DOUBLE
         value.tensor.tensor_shape.dim.add()
         value.tensor.tensor_shape.dim.add(size=3)
-    return bytes(event.SerializeToString())
+    return np.frombuffer(event.SerializeToString(), np.uint8)
 
 
-def _set_buckets(tensor: Any, histogram: Histogram) -> None:
-    buckets = np.empty((len(histogram.counts), 3), "<f8")
-    buckets[:, 0] = histogram.edges[:-1]
-    buckets[:, 1] = histogram.edges[1:]
-    buckets[:, 2] = histogram.counts
-    tensor.tensor_shape.dim[0].size, tensor.tensor_content = len(buckets), buckets.tobytes()
+def _set_buckets(values: Iterable[Any], histograms: Collection[Histogram]) -> None:
+    """One table has a row for each bucket of them all, and a spare row after each histogram."""
+    edges = np.concatenate([*(histogram.edges for histogram in histograms), _SPARE])
+    table = np.empty((len(edges) - 1, 3), "<f8")
+    table[:, 0], table[:, 1] = edges[:-1], edges[1:]
+    table[:, 2] = np.concatenate([part for each in histograms for part in (each.counts, _SPARE)])
+    rows, row_bytes, start = table.tobytes(), table.strides[0], 0
+    for value, histogram in zip(values, histograms, strict=True):
+        tensor, count = value.tensor, len(histogram.counts)
+        if len(histogram.edges) != count + 1:
+            raise ValueError(f"The histogram {value.tag!r} needs one edge more than it has counts.")
+        tensor.tensor_shape.dim[0].size = count
+        tensor.tensor_content = rows[start : start + count * row_bytes]
+        start += (count + 1) * row_bytes
 
 
 def _set_vector(value: Any, vector: np.ndarray) -> None:

@@ -54,13 +54,13 @@ class Run:
         if not (has_points or record.findings or record.diagnosed):
             return False
         event = event_format.to_event(record)
-        if not self._tags_in_layout.issuperset(record.scalars):
+        if has_new_tags := not self._tags_in_layout.issuperset(record.scalars):
             self._layout.add(record)
             value = event.summary.value.add(tag=layout.TAG)
             event_format.set_string(value, layout.PLUGIN, self._layout.serialize())
         if deleted := self.file.append(event_format.frame(event)):
             self._forget()
-        else:
+        elif has_new_tags:
             self._tags_in_layout.update(record.scalars)
         if layers := tags.layers_of(record):
             self._last_steps.pop(layers, None)

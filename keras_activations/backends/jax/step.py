@@ -37,6 +37,8 @@ class _Labels:
 
 
 class SecondFunction(protocol.SecondFunction):
+    calls_layers_only_in_record = True
+
     def __init__(self, step: StepFunction, record: Recording, taps_gradients: bool) -> None:
         super().__init__(step, record, taps_gradients)
         self._is_compiled, self._channel = step.is_compiled, Channel()

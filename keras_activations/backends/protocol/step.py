@@ -41,6 +41,9 @@ class SecondFunction(ABC):
     It must not keep `step.compile`, which may hold on to the call that it was made for.
     """
 
+    # And on one thread. Then a step that is compiled already needs no wrappers.
+    calls_layers_only_in_record = False
+
     def __init__(self, step: StepFunction, record: Recording, taps_gradients: bool) -> None:
         # How its steps differ from plain ones, in the rare case that they do.
         self.caveat: str | None = None
