@@ -11,17 +11,19 @@ PYTEST := $(BIN)/python -m pytest -q
 # Python compiles the modules that we import, once; pip would spend minutes on all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint quick test-core test-system test-kernel test-oldest test-hub \
+.PHONY: demo test kernels lint quick test-core test-system test-kernel test-oldest test-hub \
 	test-without-tensorflow benchmark benchmark-diagnosis benchmark-gpu benchmark-report \
 	$(foreach suite,test test-oldest test-hub,$(BACKENDS:%=$(suite)-%))
 
 demo: $(VENV)/.demo
 	$(BIN)/keras-activations demo
 
-# Two at a time, the longest first.
+# Two at a time, the longest first. The suites wait for the kernels, or each would compile them.
 test: $(VENV)/.dev
+	$(MAKE) --no-print-directory -k -j2 -Otarget lint test-system $(BACKENDS:%=test-%) test-core test-kernel
+
+kernels: $(VENV)/.dev
 	$(BIN)/python -m keras_activations.summaries.fast
-	$(MAKE) --no-print-directory -k -j2 -Otarget test-system $(BACKENDS:%=test-%) test-core test-kernel lint
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -32,15 +34,15 @@ lint: $(VENV)/.dev
 quick: $(VENV)/.dev
 	KERAS_BACKEND=torch $(PYTEST) tests/fit -x -k "not xla and not 2000"
 
-$(BACKENDS:%=test-%): test-%: $(VENV)/.dev
+$(BACKENDS:%=test-%): test-%: kernels
 	KERAS_BACKEND=$* $(PYTEST) tests/fit
 
-test-core test-system: test-%: $(VENV)/.dev
+test-core test-system: test-%: kernels
 	KERAS_BACKEND=jax $(PYTEST) tests/$*
 
 # The Triton kernel under its interpreter. On a GPU: make test-kernel TRITON_INTERPRET=0
 TRITON_INTERPRET ?= 1
-test-kernel: $(VENV)/.dev
+test-kernel: kernels
 	KERAS_BACKEND=torch TRITON_INTERPRET=$(TRITON_INTERPRET) $(PYTEST) tests/kernel
 
 test-oldest:

@@ -54,15 +54,22 @@ def every_way(request, monkeypatch):
 
 
 @pytest.fixture(autouse=BACKEND == "tensorflow")
-def no_autotuning(monkeypatch):
-    """After `stop_training`, freeing Keras' iterator waits up to a minute for tf.data's tuner."""
+def untuned_data(monkeypatch):
+    """Freeing an unfinished iterator waits up to a minute for tf.data's tuner."""
     import tensorflow as tf
 
-    options, prefetch = tf.data.Options(), tf.data.Dataset.prefetch
+    options, iterate = tf.data.Options(), tf.data.Dataset.__iter__
     options.autotune.enabled = False
-    monkeypatch.setattr(
-        tf.data.Dataset, "prefetch", lambda *a, **k: prefetch(*a, **k).with_options(options)
-    )
+    options.experimental_optimization.apply_default_optimizations = False
+    monkeypatch.setattr(tf.data.Dataset, "__iter__", lambda x: iterate(x.with_options(options)))
+
+
+@pytest.fixture(autouse=BACKEND == "tensorflow")
+def no_stack_for_each_operation(monkeypatch):
+    """They only serve TensorFlow's error messages, and take a twentieth of the suite's time."""
+    from tensorflow.python.util import tf_stack
+
+    monkeypatch.setattr(tf_stack, "extract_stack", functools.cache(tf_stack.extract_stack))
 
 
 @pytest.fixture(autouse=True, scope="module")

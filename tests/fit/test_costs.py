@@ -57,7 +57,7 @@ def test_on_an_accelerator_only_summaries_cross_in_one_transfer(
 
 def test_a_tensor_between_two_layers_is_summarized_once(monkeypatch):
     shapes, rows = [], host._rows
-    monkeypatch.setattr(host, "_rows", lambda job: shapes.append(job.values.shape) or rows(job))
+    monkeypatch.setattr(host, "_rows", lambda x, *rest: shapes.append(x.shape) or rows(x, *rest))
     inner = keras.Sequential([layers.Dense(5), layers.Dense(6)])
     model = sequential((4,), inner, layers.Dense(1))
     fit(model, normal(3, 4), normal(3, 1), ka.ActivationMonitor(), ka.ActivationHistogramCallback())

@@ -133,6 +133,8 @@ def fit_with_differing_arguments(model, data, rank, folder):
 
 def main(setup, rank, ports, folder):
     os.environ["KERAS_BACKEND"] = backend = SETUPS[setup][0]
+    if backend != "tensorflow":
+        sys.modules["tensorflow"] = None  # Keras would take seconds to import it
     scope, dataset = globals()[f"start_{backend}"](setup, rank, ports)
     import keras
 

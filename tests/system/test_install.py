@@ -41,6 +41,8 @@ def test_an_install_runs_the_demo(route, backend, source, tmp_path):
         run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, source)
         [requirement] = tmp_path.glob("*.whl")
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
+    # As in a plain install. Numba would also compile the kernels once more, for the new folder.
+    (site / "sitecustomize.py").write_text("import sys; sys.modules['numba'] = None")
     options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
     where = run(sys.executable, "-c", "import keras_activations as k; print(k.__file__)", **options)
     assert where.startswith(str(site)) and (site / "keras_activations" / "py.typed").exists()
