@@ -1,6 +1,6 @@
 """Summaries of ordinary tensors in NumPy, for where there is no compiled kernel.
 
-NumPy makes a pass for each operation, so it gets blocks that stay in the cache.
+Each operation is a pass of its own, so `Passes` gets a block in parts that stay in the cache.
 """
 
 import math
@@ -13,7 +13,8 @@ from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.passes import IN_NUMPY, Passes
 from keras_activations.summaries.summary import Summary, merge
 
-_VALUES_IN_A_BLOCK = 1 << 18
+_VALUES_IN_A_BLOCK = 1 << 21  # bounds the memory for the numbers of its rows
+_VALUES_IN_A_PART = 1 << 18
 _ORDINARY_EXPONENT = 8  # the fourth powers of such values need no scaling
 _FAINT_ROW = 2.0**-50  # squared deviations whose own squares are about to vanish
 _SWAMPED_ROW = 2.0**-6  # of the squared mean: with less variance, float32 has too few digits
@@ -27,14 +28,19 @@ def summarize(rows: np.ndarray, needs: Needs, passes: Passes = IN_NUMPY) -> Summ
     size = max(-low, high)
     if not (size == 0 or measures.SMALLEST <= size <= measures.LARGEST):  # or NaN
         return None
-    count = -(-rows.size // _VALUES_IN_A_BLOCK)
-    step = -(-len(rows) // count)
-    blocks = [rows[start : start + step] for start in range(0, len(rows), step)]
     with np.errstate(all="ignore"):
+        blocks = _cut(rows, _VALUES_IN_A_BLOCK)
         summary = merge([_of_block(block, needs, low, high, passes) for block in blocks], 0)
     if needs.bins:
-        summary.grid = _grid(blocks, cells.table_for("float32", needs.bins), low, high, passes)
+        summary.grid = _grid(rows, cells.table_for("float32", needs.bins), low, high, passes)
     return summary
+
+
+def _cut(rows: np.ndarray, values: int) -> list[np.ndarray]:
+    """Into equal runs of whole rows, with about so many values at most."""
+    count = -(-rows.size // values)
+    step = -(-len(rows) // count)
+    return [rows[start : start + step] for start in range(0, len(rows), step)]
 
 
 def _of_block(x: np.ndarray, needs: Needs, low: float, high: float, passes: Passes) -> Summary:
@@ -79,8 +85,10 @@ def _add_column(x: np.ndarray, summary: Summary) -> None:
 def _add_rows(x: np.ndarray, summary: Summary, passes: Passes) -> None:
     units, exponent = x.shape[1], math.frexp(max(-summary.low, summary.high))[1]
     scale = 1.0 if abs(exponent) <= _ORDINARY_EXPONENT else 2.0**-exponent
-    of_rows = passes.of_rows(x if scale == 1 else x * np.float32(scale))
-    highs, means, second, fourth = (each.astype(float) for each in of_rows)
+    parts = _cut(x, _VALUES_IN_A_PART)
+    found = [passes.of_rows(part if scale == 1 else part * np.float32(scale)) for part in parts]
+    columns = zip(*found, strict=True)
+    highs, means, second, fourth = (np.concatenate(each, dtype=float) for each in columns)
     is_doubtful = second < np.maximum(means * means * (units * _SWAMPED_ROW), _FAINT_ROW)
     if scale != 1:
         highs, means = x.max(1), means / scale  # a tiny maximum may have vanished
@@ -102,17 +110,12 @@ def _add_rows(x: np.ndarray, summary: Summary, passes: Passes) -> None:
     )
 
 
-def _grid(
-    blocks: list[np.ndarray], table: cells.Table, low: float, high: float, passes: Passes
-) -> Grid:
+def _grid(rows: np.ndarray, table: cells.Table, low: float, high: float, passes: Passes) -> Grid:
     first, last = cells.key(low), cells.key(high)
     shift = cells.shift_for(first, last, table.widest_shift, table.enough)
-    counts = np.zeros(table.length, np.int64)
     # Bits are quicker than keys. -0.0 then falls outside the range, and is counted as zero.
-    for block in blocks:
-        counts += passes.count_bits(block, shift, table.length, low < 0)
+    counts = passes.count_bits(_cut(rows, _VALUES_IN_A_PART), shift, table.length, low < 0)
     if low < 0:  # their bits grow with their size; a narrow range lies on one side of zero
         negative = counts[table.length // 2 * (shift == table.widest_shift) :]
         negative[:] = negative[::-1]
-    finite = sum(block.size for block in blocks)
-    return counting.grid_of(counts, table, shift, first >> shift, last >> shift, finite)
+    return counting.grid_of(counts, table, shift, first >> shift, last >> shift, rows.size)

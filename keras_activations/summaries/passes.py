@@ -3,6 +3,7 @@
 Nothing here calls BLAS, whose threads would spin beside the framework's.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -40,16 +41,20 @@ class Passes:
         counts: np.ndarray = folded.sum(0, np.int64) + ones[whole:].sum(0, np.uint8)
         return counts
 
-    def count_bits(self, x: np.ndarray, shift: int, length: int, is_signed: bool) -> np.ndarray:
+    def count_bits(
+        self, parts: Sequence[np.ndarray], shift: int, length: int, is_signed: bool
+    ) -> np.ndarray:
         """How often each `(bits >> shift) % length` occurs, with 1 taken off negative bits."""
-        bits = x.view(np.int32).ravel()
-        if is_signed:
-            bits = bits + (bits >> 31)
-        places = np.empty(len(bits), np.intp)  # or `bincount` would make a copy
-        np.right_shift(bits.view(np.uint32), shift, out=places, casting="unsafe")
-        if length << shift < 1 << 32:
-            places &= length - 1
-        return np.bincount(places, minlength=length)
+        counts, room = np.zeros(length, np.int64), np.empty(parts[0].size, np.intp)
+        for part in parts:
+            bits, places = part.view(np.int32).ravel(), room[: part.size]
+            if is_signed:
+                bits = bits + (bits >> 31)
+            np.right_shift(bits.view(np.uint32), shift, out=places, casting="unsafe")
+            if length << shift < 1 << 32:
+                places &= length - 1
+            np.add.at(counts, places, 1)  # `bincount` would first look for the largest
+        return counts
 
 
 def _row_sums(x: np.ndarray) -> Any:

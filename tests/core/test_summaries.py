@@ -44,11 +44,13 @@ def route(request, monkeypatch):
     if request.param in ("general", "thinned"):
         monkeypatch.setattr(blocks, "summarize", lambda *_: None)
     if request.param == "blocks":
-        monkeypatch.setattr(blocks, "_VALUES_IN_A_BLOCK", 1 << 12)
+        monkeypatch.setattr(blocks, "_VALUES_IN_A_BLOCK", 1 << 13)
+        monkeypatch.setattr(blocks, "_VALUES_IN_A_PART", 1 << 11)
     elif request.param == "torch":
         from keras_activations.backends.torch.passes import Passes
 
-        monkeypatch.setattr(blocks, "_VALUES_IN_A_BLOCK", 1 << 14)
+        monkeypatch.setattr(blocks, "_VALUES_IN_A_BLOCK", 1 << 16)
+        monkeypatch.setattr(blocks, "_VALUES_IN_A_PART", 1 << 14)
         monkeypatch.setattr(host, "_in_blocks", lambda *task: blocks.summarize(*task[:2], Passes()))
     elif request.param == "general":
         without_numba = np.errstate(all="ignore")(buckets.choose)

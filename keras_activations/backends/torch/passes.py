@@ -1,6 +1,7 @@
 """The passes over a block in PyTorch, whose spinning threads leave no core free for ours."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -22,13 +23,21 @@ class Passes(passes.Passes):
         found = highs, means[:, 0], work.sum(1), work.square_().sum(1)
         return [each.numpy() for each in found]
 
-    def count_bits(self, x: np.ndarray, shift: int, length: int, is_signed: bool) -> np.ndarray:
-        bits = torch.from_numpy(x).reshape(-1).view(torch.int32)
-        places = (bits >> 31).add_(bits).bitwise_right_shift_(shift) if is_signed else bits >> shift
+    def count_bits(
+        self, parts: Sequence[np.ndarray], shift: int, length: int, is_signed: bool
+    ) -> np.ndarray:
         # `scatter_add_` gives each row to a thread, where `bincount` has one for all.
-        tables = math.gcd(len(bits), _MOST_TABLES, 1 << torch.get_num_threads().bit_length() - 1)
-        places = places.bitwise_and_(length - 1).view(tables, -1).long()
-        counts = bits.new_zeros(tables, length)
-        counts.scatter_add_(1, places, bits.new_ones(1).expand(places.shape))
+        most = min(_MOST_TABLES, 1 << torch.get_num_threads().bit_length() - 1)
+        counts = torch.from_numpy(np.zeros((most, length), np.int32))
+        ones = counts.new_ones(parts[0].size)  # quicker than a single one, expanded
+        for part in parts:
+            tables = math.gcd(part.size, most)
+            bits = torch.from_numpy(part).reshape(tables, -1).view(torch.int32)
+            if is_signed:
+                places = (bits >> 31).add_(bits).bitwise_right_shift_(shift)
+            else:
+                places = bits >> shift
+            places = places.bitwise_and_(length - 1).long()
+            counts[:tables].scatter_add_(1, places, ones[: part.size].view(tables, -1))
         total: np.ndarray = counts.numpy().sum(0, np.int32)
         return total
