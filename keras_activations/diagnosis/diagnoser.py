@@ -17,6 +17,8 @@ from keras_activations.records import Finding
 
 # A network may sit on a plateau for a while. After this, a long run is not left waiting.
 PATIENCE_STEPS = 2000
+_STEPS_FOR_MISFITS = 100  # later targets say nothing new
+_MOST_STEPS_BETWEEN_REVIEWS = 20
 _OF_UNITS = ("dead", "saturated", "exploding")
 
 
@@ -31,7 +33,7 @@ class Diagnoser:
         self._waiting: list[Finding] = []
         self._judged: list[Finding] = []  # on how the loss had gone, which may change
         self._next_verdict = PATIENCE_STEPS
-        self._step = 0
+        self._step = self._reviewed_at = 0
 
     def meet(self, facts: ModelFacts) -> None:
         """Targets and losses from before a `compile` with another loss would mislead."""
@@ -60,16 +62,10 @@ class Diagnoser:
         self._waiting += self._symptoms.examine(step, tensors, scaled_loss, starts_at_zero)
         evidence.has_symptoms |= any(f.kind in _OF_UNITS for f in self._waiting)
         evidence.has_exploded |= any(f.kind == "exploding" for f in self._waiting)
-        self._take_back()
-        certain: list[Fault | None] = []
-        if evidence.curve.steps < 100 and not self._has_cause():  # later targets say nothing new
-            certain += map(heads.misfit, evidence.outputs)
-            certain += () if evidence.outputs else map(heads.lone_softmax, evidence.heads.values())
-            certain.append(symmetric_weights(evidence))
-        new = self._report(fault.at(step) for fault in certain if fault)
+        is_broken = any(finding.kind in CERTAIN_KINDS for finding in self._waiting)
+        new = self._review() if is_broken or self._is_review_due() else []
         self._attention.examine(step, tensors)
         new += self._warn_of_attention(step)
-        is_broken = any(finding.kind in CERTAIN_KINDS for finding in self._waiting)
         since = step - (evidence.first_step or 0)
         if since >= self._next_verdict or (is_broken and evidence.curve.broke_at is not None):
             self._next_verdict = max(2 * since, PATIENCE_STEPS)
@@ -100,8 +96,24 @@ class Diagnoser:
         return [] if self.reported else self._report([spike])
 
     def conclude(self) -> list[Finding]:
+        return self._review() + self._judge(is_final=True)
+
+    def _is_review_due(self) -> bool:
+        """A review reads all the targets and losses, to which one step adds little."""
+        steps = self.evidence.curve.steps
+        gap = min(steps // 4, _MOST_STEPS_BETWEEN_REVIEWS)
+        return not 0 <= steps - self._reviewed_at < gap
+
+    def _review(self) -> list[Finding]:
+        """Takes back what no longer holds, and reports what is wrong whatever the loss does."""
+        evidence, self._reviewed_at = self.evidence, self.evidence.curve.steps
         self._take_back()
-        return self._judge(is_final=True)
+        if evidence.curve.steps >= _STEPS_FOR_MISFITS or self._has_cause():
+            return []
+        certain = list(map(heads.misfit, evidence.outputs))
+        certain += () if evidence.outputs else map(heads.lone_softmax, evidence.heads.values())
+        certain.append(symmetric_weights(evidence))
+        return self._report(fault.at(self._step) for fault in certain if fault)
 
     def _warn_of_attention(self, step: int) -> list[Finding]:
         """These are early signs, of little use once the run has diverged."""

@@ -7,6 +7,7 @@ import pytest
 
 from keras_activations import kinds
 from keras_activations.diagnosis import causes, heads
+from keras_activations.diagnosis.diagnoser import Diagnoser
 from keras_activations.diagnosis.evidence import Evidence
 from keras_activations.diagnosis.losses import LossCurve, constant_loss
 from keras_activations.diagnosis.observation import (
@@ -170,3 +171,16 @@ def test_labels_without_weight_and_targets_that_are_missing():
     found = evidence(y=np.where(SIGNED > 1, np.nan, SIGNED), final=np.nan, largest_update=1.0)
     assert causes.broken_loss(found).path == "<target>"
     assert causes.likely_causes(found, progress(found)) == []
+
+
+@pytest.mark.parametrize(("steps", "latest"), [(42, 41), (99, 51)])
+def test_a_label_that_comes_late_is_named_soon_or_at_the_end(steps, latest):
+    diagnoser, head = Diagnoser(), LayerFacts(activation="softmax", is_head=True)
+    diagnoser.meet(ModelFacts({"b": head}, {None: SPARSE}))
+    seen, found = [Observation("b", kinds.OUTPUT, "output_0", head, summary(SHARES))], []
+    for step in range(steps):
+        diagnoser.evidence.add_targets({"output_0": LABELS + (step == 41)}, None, False)
+        diagnoser.add_loss(step, 1 / (1 + step), is_shared=False)
+        found += diagnoser.examine(step, seen, seen, scaled_loss=False)
+    [finding] = found if steps > 42 else found + diagnoser.conclude()
+    assert "from 0 to 3" in finding.message and 41 <= finding.step <= latest
