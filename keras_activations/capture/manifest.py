@@ -1,7 +1,7 @@
 """What a trace of the step sends to the host, and how that is read back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,7 +24,7 @@ class Piece:
     """One place in a trace that gives a result, as often as it runs. Series may share one."""
 
     needs: Needs = field(default_factory=Needs)
-    ready: Result | None = None  # an eager step may work it out on the spot
+    finish: Callable[[], Result] | None = None  # where an eager step has begun on the spot
 
 
 class Pieces(Label, ABC):
@@ -127,7 +127,8 @@ class _Results(dict[Piece, list[Any]]):
     """Of one replica."""
 
     def __missing__(self, piece: Piece) -> list[Any]:
-        return [] if piece.ready is None else [piece.ready]
+        self[piece] = found = [] if piece.finish is None else [piece.finish()]
+        return found
 
     def of_all(self, pieces: Sequence[Piece]) -> list[Any]:
         return [result for piece in pieces for result in self[piece]]

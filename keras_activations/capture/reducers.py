@@ -57,7 +57,8 @@ class Reducer:
 
     def number(self, x: Tensor) -> Piece:
         if not tensors.is_tensor(x):
-            return Piece(ready=float(x))
+            number = float(x)
+            return Piece(finish=lambda: number)
         word = tensors.bitcast(tensors.cast(tensors.values(x), "float32"), "int32")
         return self._send(Piece(), _unpack_number, tensors.reshape(word, (1,)), None)
 
@@ -100,7 +101,7 @@ class HostReducer(Reducer):
         view, mask_view = tensors.host_view(x), None if mask is None else tensors.host_view(mask)
         if view is not None and (mask is None or mask_view is not None):
             # Now, while it is in the cache and before it is changed in place.
-            piece.ready = host.summarize(view, needs, layout.axis, mask_view, tensors.team())
+            piece.finish = host.start(host.Job(view, needs, layout.axis, mask_view), tensors.team())
             return piece
         self._waiting.add(piece)
         if mask is None and layout.axis == -1 and tensors.dtype(x) == "float32" and _is_small(x):

@@ -37,16 +37,26 @@ def _kernel() -> Callable[[Sequence[Task], Team], list[Summary | None]] | None:
 
 
 def summarize(
-    values: np.ndarray,
-    needs: Needs,
-    axis: int = -1,
-    mask: np.ndarray | None = None,
-    team: Team | None = None,
+    values: np.ndarray, needs: Needs, axis: int = -1, mask: np.ndarray | None = None
 ) -> Summary:
-    """`team`: threads that leave no core free for our own."""
+    return summarize_all([Job(values, needs, axis, mask)])[0]
+
+
+def start(job: Job, team: Team | None) -> Callable[[], Summary]:
+    """Reads the values now. What needs them no more is left to the function that it returns.
+
+    Between a model's operations our code is out of the cache, and takes several times as long.
+    `team`: threads that leave no core free for our own.
+    """
     if team is None:
-        return summarize_all([Job(values, needs, axis, mask)])[0]
-    return _summarize([(_rows(values, axis, mask), needs)], team)[0]
+        [summary] = summarize_all([job])
+        return lambda: summary
+    rows, kernels = _rows(job.values, job.axis, job.mask), fast.loader().kernels()
+    if kernels and (finish := kernels.start(rows, job.needs, team)):
+        return finish
+    in_blocks = None if kernels else _in_blocks(rows, job.needs, team)
+    summary = in_blocks or _otherwise(rows, job.needs, team)
+    return lambda: summary
 
 
 def summarize_all(jobs: Sequence[Job]) -> list[Summary]:

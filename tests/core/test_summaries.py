@@ -66,8 +66,10 @@ def route(request, monkeypatch):
         torch.set_num_threads(3)
         monkeypatch.setattr(summarize, "_VALUES_FOR_A_SHARE", 1)
         monkeypatch.setattr(summarize, "_ROWS_FOR_A_SHARE", 1)
-        more_shares_than_threads = functools.partial(host.summarize, team=team.Team(entry, 5))
-        monkeypatch.setattr(host, "summarize", more_shares_than_threads)
+        threads = team.Team(entry, 5)  # more shares than threads
+        monkeypatch.setattr(
+            host, "summarize", lambda *a, **k: host.start(host.Job(*a, **k), threads)()
+        )
     return request.param
 
 

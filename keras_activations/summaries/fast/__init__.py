@@ -5,7 +5,6 @@ does it: a thread would take the interpreter away from training.
 """
 
 import functools
-import importlib
 import importlib.util
 import os
 import subprocess
@@ -19,6 +18,7 @@ from keras_activations import errors
 
 class Kernels(NamedTuple):
     summarize: Callable[..., Any]
+    start: Callable[..., Any]
     choose: Callable[..., Any]
 
 
@@ -28,8 +28,10 @@ class NotCompiled(Exception):
 
 def compiled() -> Kernels:
     """However long that takes."""
-    names = Kernels._fields
-    return Kernels(*(getattr(importlib.import_module(f"{__name__}.{n}"), n) for n in names))
+    from keras_activations.summaries.fast.choose import choose
+    from keras_activations.summaries.fast.summarize import start, summarize
+
+    return Kernels(summarize, start, choose)
 
 
 class Loader:

@@ -49,6 +49,12 @@ def move(table: Array, low: int, high: int, shift: int, target: Array, wider_shi
 
 
 @loop
+def add_table(table: Array, target: Array) -> None:
+    for at in range(len(table)):
+        target[at] += table[at]
+
+
+@loop
 def to_grid(table: Array, low: int, high: int, shift: int) -> tuple[Array, Array, Array]:
     wrap, first, last = len(table) - ZERO_COUNTERS - 1, low >> shift, high >> shift
     found, used = np.empty(last - first + 1, np.int64), 0

@@ -79,9 +79,9 @@ def one_pass(
 ) -> tuple[float, float, tuple[Array, Array, Array], tuple[float, ...], Array]:
     """The range, the grid, `rows.totals`, and the nonzero values of each unit, if asked for.
 
-    It gives up, with NaN for a range, at a value that is not finite or too large. `take_shares` is
-    `TAKE_SHARES`: cached code can hold no address. `table` is the length, `widest_shift` and
-    `enough` of a `cells.Table`, or zeros.
+    It gives up, with NaN for a range, at a value that is not finite or too large, or if all are too
+    small. `take_shares` is `TAKE_SHARES`: cached code can hold no address. `table` is the length,
+    `widest_shift` and `enough` of a `cells.Table`, or zeros.
     """
     ranges, sums = np.zeros((shares, 2)), np.zeros((shares, row_sums.SUMS))
     length, widest_shift, enough = table
@@ -102,6 +102,7 @@ def one_pass(
             all_sums[at] += sums[share, at]
         for at in range(len(by_unit)):
             by_unit[at] += nonzero[share, at]
+    gave_up |= 0 < max(-low, high) < SMALLEST
     grid = np.empty(0), np.empty(0), np.empty(0, np.int64)
     if length and not gave_up:
         first, last = cells.key(low), cells.key(high)
@@ -110,7 +111,10 @@ def one_pass(
             if ranges[share, 0] <= ranges[share, 1]:
                 start, stop = cells.key(ranges[share, 0]), cells.key(ranges[share, 1])
                 own_shift = cells.shift_for(start, stop, widest_shift, enough)
-                counting.move(counts[share], start, stop, own_shift, counts[0], shift)
+                if own_shift != shift:
+                    counting.move(counts[share], start, stop, own_shift, counts[0], shift)
+                elif share:
+                    counting.add_table(counts[share], counts[0])
         grid = counting.to_grid(counts[0], first, last, shift)
     row_totals = row_sums.totals(x, units, all_sums)
     low = math.nan if gave_up else low

@@ -27,8 +27,8 @@ def _joined(arrays: list[Array]) -> Array:
 
 @kernel(uintp, uintp, int64, VALUES, int64[:, ::1])
 def several(take_shares: int, entry: int, shares: int, x: Array, plans: Array) -> tuple[Array, ...]:
-    """For tensors that lie end to end in `x`. Each has a plan: its size, its bins, and the
-    arguments of `one_pass` from `units` on.
+    """For tensors that lie end to end in `x`. Each has a plan: its size, how many buckets to
+    choose, and the arguments of `one_pass` from `units` on.
 
     Each gets a row of numbers: its range, how many nonzero values, cells and buckets it has, and
     `rows.totals`. Then come four vectors with a stretch for each: the cells' lows and highs, the

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.summary import Summary
 from keras_activations.summaries.team import Team
 
+Shape = tuple[int, ...]
+
 _VALUES_FOR_A_SHARE = 1 << 14
 _ROWS_FOR_A_SHARE = 8  # each share keeps a count for every unit
 _VALUES_FOR_A_CALL = 1 << 14  # a smaller tensor is quicker to copy than to call the kernel for
@@ -29,47 +32,71 @@ _ABOVE_FLOAT16_ZERO = float(
 def summarize(tasks: Sequence[Task], team: Team) -> list[Summary | None]:
     """None for the rare tensor or need that the kernels leave to the general code."""
     found: list[Summary | None] = [None] * len(tasks)
-    small = []
+    calls: list[list[int]] = [[]]  # the first is for all small tensors
     for at, (rows, needs) in enumerate(tasks):
         if reduce.suits_a_kernel(rows, needs):
-            if rows.size < _VALUES_FOR_A_CALL and len(tasks) > 1:
-                small.append(at)
+            if rows.size < _VALUES_FOR_A_CALL:
+                calls[0].append(at)
             else:
-                found[at] = _alone(rows, needs, team)
-    if small:
-        for at, summary in zip(small, _together([tasks[at] for at in small]), strict=True):
+                calls.append([at])
+    for call in filter(None, calls):
+        for at, summary in zip(call, _in_one_call([tasks[at] for at in call], team), strict=True):
             found[at] = summary
     return found
 
 
-def _alone(rows: np.ndarray, needs: Needs, team: Team) -> Summary | None:
+def start(rows: np.ndarray, needs: Needs, team: Team) -> Callable[[], Summary] | None:
+    """Reads the values, and leaves the rest to the function that it returns."""
+    if not reduce.suits_a_kernel(rows, needs):
+        return None
+    shape = rows.shape
+    plan = _plan(shape, needs.parts, needs.bins, chooses=False)
+    returned = several(TAKE_SHARES, *_threads(rows, team), rows.ravel(), plan)
+    if math.isnan(returned[0].item(0)):
+        return None
+    rare = _rare_totals(rows, needs) if _has_rare_parts(needs) else {}
+
+    def finish() -> Summary:
+        [summary] = _read([(shape, needs)], returned)
+        summary.totals |= rare
+        return summary
+
+    return finish
+
+
+def _in_one_call(tasks: Sequence[Task], team: Team) -> Iterator[Summary | None]:
+    first, shapes = tasks[0][0], [(rows.shape, needs) for rows, needs in tasks]
+    values = first.ravel() if len(tasks) == 1 else np.concatenate([x for x, _ in tasks], None)
+    plans = np.concatenate([_plan(shape, n.parts, n.bins, True) for shape, n in shapes])
+    returned = several(TAKE_SHARES, *_threads(first, team), values, plans)
+    for (rows, needs), summary in zip(tasks, _read(shapes, returned), strict=True):
+        is_done = not math.isnan(summary.low)
+        if is_done and _has_rare_parts(needs):
+            summary.totals |= _rare_totals(rows, needs)
+        yield summary if is_done else None
+
+
+def _threads(rows: np.ndarray, team: Team) -> tuple[int, int]:
     shares = min(team.size, rows.size // _VALUES_FOR_A_SHARE, len(rows) // _ROWS_FOR_A_SHARE)
-    entry, shares = (team.entry, shares) if shares > 1 else (0, 1)
-    plan = _plan(rows.shape, needs.parts, needs.bins)
-    return _read([(rows, needs)], several(TAKE_SHARES, entry, shares, rows.ravel(), plan))[0]
-
-
-def _together(tasks: Sequence[Task]) -> list[Summary | None]:
-    values = np.concatenate([rows for rows, _ in tasks], None)
-    plans = np.concatenate([_plan(rows.shape, needs.parts, needs.bins) for rows, needs in tasks])
-    return _read(tasks, several(TAKE_SHARES, 0, 1, values, plans))
+    return (team.entry, shares) if shares > 1 else (0, 1)
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(shape: tuple[int, int], parts: frozenset[str], bins: int) -> np.ndarray:
+def _plan(shape: Shape, parts: frozenset[str], bins: int, chooses: bool) -> np.ndarray:
     table = cells.table_for("float32", bins)
     counting = (table.length, table.widest_shift, table.enough) if bins else (0, 0, 0)
     wanted = not parts.isdisjoint(measures.ROW_PARTS), "unit_activity" in parts
-    return np.array([[math.prod(shape), bins, shape[1], *counting, *wanted]], np.int64)
+    return np.array([[math.prod(shape), bins * chooses, shape[1], *counting, *wanted]], np.int64)
 
 
-def _read(tasks: Sequence[Task], returned: Sequence[np.ndarray]) -> list[Summary | None]:
+def _read(shapes: Sequence[tuple[Shape, Needs]], returned: Sequence[np.ndarray]) -> list[Summary]:
     numbers, ends, tallies, edges, counts = returned
-    found: list[Summary | None] = []
+    found = []
     cell = tally = edge = bucket = 0  # where the next tensor's stretches begin
-    for (rows, needs), own in zip(tasks, numbers.tolist(), strict=True):
+    for ((rows, units), needs), own in zip(shapes, numbers.tolist(), strict=True):
         low, high, nonzero, used, buckets, mean, deviations, highs, norms, kurtoses, varied = own
-        summary = Summary(rows.size, rows.size, low, high, 0.0, 0.0, totals := {})
+        totals: dict[str, Any] = {}
+        summary = Summary(rows * units, rows * units, low, high, 0.0, 0.0, totals)
         if needs.bins:
             middle, stop, after = cell + int(used), cell + 2 * int(used), tally + int(used)
             summary.grid = Grid(ends[cell:middle], ends[middle:stop], tallies[tally:after])
@@ -81,20 +108,22 @@ def _read(tasks: Sequence[Task], returned: Sequence[np.ndarray]) -> list[Summary
         if not needs.parts.isdisjoint(measures.ROW_PARTS):
             summary.mean, summary.squared_deviations = mean, deviations
             totals["row_max"], totals["row_norm"], totals["row_kurtosis"] = highs, norms, kurtoses
-            totals["varied_rows"], totals["filled_rows"] = varied, len(rows)
+            totals["varied_rows"], totals["filled_rows"] = varied, rows
         if "unit_activity" in needs.parts:
-            after = tally + rows.shape[1]
+            after = tally + units
             totals["unit_nonzero"], totals["nonzero"] = tallies[tally:after], int(nonzero)
             tally = after
-        is_good = not (math.isnan(low) or 0 < max(-low, high) < measures.SMALLEST)
-        if is_good and (needs.saturation or not needs.parts.isdisjoint(_RARE_PARTS)):
-            _add_rare_parts(rows, needs, summary)
-        found.append(summary if is_good else None)
+        found.append(summary)
     return found
 
 
-def _add_rare_parts(rows: np.ndarray, needs: Needs, summary: Summary) -> None:
-    x, units, totals = rows.ravel(), rows.shape[1], summary.totals
+def _has_rare_parts(needs: Needs) -> bool:
+    return needs.saturation is not None or not needs.parts.isdisjoint(_RARE_PARTS)
+
+
+def _rare_totals(rows: np.ndarray, needs: Needs) -> dict[str, Any]:
+    x, units = rows.ravel(), rows.shape[1]
+    totals: dict[str, Any] = {}
     if "unit_magnitude" in needs.parts or "unit_range" in needs.parts:
         totals["unit_magnitude"], totals["unit_low"], totals["unit_high"] = kernels.by_unit(
             x, units
@@ -107,3 +136,4 @@ def _add_rare_parts(rows: np.ndarray, needs: Needs, summary: Summary) -> None:
         totals["float16_overflow"] = kernels.count_beyond(x, -limit, limit)
     if needs.saturation:
         totals["saturated"] = kernels.count_beyond(x, *needs.saturation)
+    return totals
