@@ -6,7 +6,7 @@ from numba.extending import register_jitable
 
 from keras_activations.summaries import cells
 from keras_activations.summaries.fast import lanes, places
-from keras_activations.summaries.fast.compiling import CACHED_VALUES, Array, aligned, loop
+from keras_activations.summaries.fast.compiling import Array, aligned, loop
 from keras_activations.summaries.fast.places import WIDTH
 
 for function in (cells.key, cells.shift_for, cells.float32_values):
@@ -18,13 +18,14 @@ _AHEAD = 4 * WIDTH  # how far finding places runs ahead of counting
 
 
 @loop
-def add(x: Array, shift: int, table: Array) -> None:
+def add(x: Array, shift: int, table: Array, ahead: int) -> None:
+    """Meanwhile, it fetches the values that lie `ahead` places further on."""
     length, whole = len(table) - ZERO_COUNTERS, len(x) - len(x) % WIDTH
     ring = aligned(2 * _AHEAD, np.uint32)
     values, found, counters = x.ctypes.data, ring.ctypes.data, table.ctypes.data
     for at in range(0, whole + _AHEAD, WIDTH):
         if at < whole:
-            lanes.prefetch(values, at + CACHED_VALUES)  # the next call's values
+            lanes.prefetch(values, at + ahead)
             places.find(values, at, int32(shift), int32(length), found, at & (2 * _AHEAD - 1))
         if at >= _AHEAD:
             places.count(found, (at - _AHEAD) & (2 * _AHEAD - 1), counters)

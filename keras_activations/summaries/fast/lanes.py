@@ -90,7 +90,7 @@ def store(_: Any, address: Any, at: Any, values: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, address: Any, at: Any) -> Any:
-    """Into the second-level cache. A place beyond the array does no harm."""
+    """Into the second-level cache. Beyond the array it is safe, but can be very slow."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         pointer = builder.bitcast(

@@ -42,6 +42,7 @@ def _take_shares(data: Any) -> None:
         stop = min((share + 1) * rows_each, rows)
         for row in range(share * rows_each, stop, rows_at_once):
             block = x[row * units : min(row + rows_at_once, stop) * units]
+            ahead = min(len(block), (stop - row) * units - len(block))  # within the share
             least, most = value_range(block)
             if not (least >= -LARGEST and most <= LARGEST):
                 return
@@ -52,7 +53,7 @@ def _take_shares(data: Any) -> None:
                 shift = cells.shift_for(first, last, widest_shift, enough)
                 if shift != before[2]:
                     counting.move(counts[share], *before, counts[share], shift)
-                counting.add(block, shift, counts[share])
+                counting.add(block, shift, counts[share], ahead)
             if of_rows:
                 magnitude = max(-float64(least), float64(most), SMALLEST)
                 row_sums.add(x, units, row, row + len(block) // units, magnitude, sums[share])
