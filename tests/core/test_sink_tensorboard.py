@@ -78,6 +78,25 @@ def test_a_record_survives_the_event_format():
     ]
 
 
+def test_histograms_of_different_sizes_keep_their_own_buckets(tmp_path):
+    sizes = {"a": 3, "b": 1, "c": 2}
+    histograms = {t: Histogram(n + np.arange(n + 1.0), n * np.arange(n)) for t, n in sizes.items()}
+    log(tmp_path, [Record("train", 0, 1.0, {"huge": 1e300, "tenth": 0.1}, histograms)])
+    for tag, n in sizes.items():
+        [(_, buckets)] = points(tmp_path, tag)
+        assert buckets.tolist() == [[n + at, n + at + 1, n * at] for at in range(n)]
+    assert points(tmp_path, "huge") + points(tmp_path, "tenth") == [
+        (0, math.inf),
+        (0, np.float32(0.1)),
+    ]
+
+
+def test_a_histogram_with_too_few_edges_cannot_shift_the_next_one():
+    short, long = Histogram(np.zeros(2), np.ones(2)), Histogram(np.zeros(3), np.ones(1))
+    with pytest.raises(ValueError, match="'short' needs one edge more"):
+        event_format.to_event(Record("train", 0, 1.0, {}, {"short": short, "long": long}))
+
+
 def test_a_damaged_frame_is_skipped_and_a_cut_one_ends_the_file():
     frames = [bytearray(event_format.frame(event_format.to_event(record(s)))) for s in range(4)]
     frames[1][struct.calcsize("<QI") + 2] ^= 1

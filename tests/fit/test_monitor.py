@@ -25,6 +25,8 @@ from keras import layers, ops
 from reference import assert_statistics, hard_tensors, statistics
 
 import keras_activations as ka
+from keras_activations.capture.axes import has_channels_first
+from keras_activations.capture.layer_tree import layer_tree
 
 X, Y = normal(7, 4), normal(7, 1, seed=1)
 ALL_TENSORS = ["input", "output", "preactivation", "output_grad", "weight_grad"]
@@ -161,6 +163,12 @@ def test_channels_first(way):
     [record] = monitored(model, x, Y[:2], stats="all")
     for tensor in ("pad/input_0", "pad/output_0"):
         assert_statistics(statistics_of(record, tensor), x.transpose(0, 2, 3, 1).reshape(-1, 3))
+
+
+@pytest.mark.parametrize(("axis", "is_first"), [(3, False), (1, True)])
+def test_only_a_normalization_along_another_axis_than_the_last_needs_tracking(axis, is_first):
+    model = keras.Sequential([keras.Input((3, 4, 5)), layers.BatchNormalization(axis)])
+    assert has_channels_first(layer_tree(model)) == is_first
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from keras_activations.summaries.fast.compiling import VALUES, Array, kernel, lo
 
 
 @loop
-def value_range(x: Array) -> tuple[float, float]:
+def value_range(x: Array) -> tuple[np.float32, np.float32]:
     """One end is not finite if any value is not.
 
     Unsigned, the bits order positive floats by their size, and after them the negative ones.
