@@ -39,7 +39,8 @@ def stated_axis(layer: Layer, rank: int) -> int | None:
 
 def has_channels_first(tree: Sequence[Node]) -> bool:
     stated = (stated_axis(node.layer, rank) for node in tree for rank in _ranks(node.layer))
-    return any(axis not in (None, -1) for axis in stated)
+    is_default = keras.config.image_data_format() == "channels_first"
+    return is_default or any(axis not in (None, -1) for axis in stated)
 
 
 def _ranks(layer: Layer) -> Sequence[int]:

@@ -106,9 +106,10 @@ class Diagnoser:
 
     def _review(self) -> list[Finding]:
         """Takes back what no longer holds, and reports what is wrong whatever the loss does."""
-        evidence, self._reviewed_at = self.evidence, self.evidence.curve.steps
+        evidence, earlier = self.evidence, self._reviewed_at
+        self._reviewed_at = evidence.curve.steps
         self._take_back()
-        if evidence.curve.steps >= _STEPS_FOR_MISFITS or self._has_cause():
+        if min(earlier, self._reviewed_at) >= _STEPS_FOR_MISFITS or self._has_cause():
             return []
         certain = list(map(heads.misfit, evidence.outputs))
         certain += () if evidence.outputs else map(heads.lone_softmax, evidence.heads.values())

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -84,7 +84,7 @@ def to_event(record: Record) -> Any:
     event.wall_time, event.step = record.wall_time, record.step
     add = event.summary.value.add
     if record.histograms:
-        _set_buckets(event.summary.value[len(record.scalars) :], record.histograms.values())
+        _set_buckets(event.summary.value[len(record.scalars) :], record.histograms)
     for tag, vector in record.vectors.items():
         _set_vector(add(tag=tag), vector)
     for finding in record.findings:
@@ -124,17 +124,20 @@ def _blank(scalar_tags: Iterable[str], histogram_tags: Iterable[str], number: fl
     return np.frombuffer(event.SerializeToString(), np.uint8)
 
 
-def _set_buckets(values: Iterable[Any], histograms: Collection[Histogram]) -> None:
-    """One table has a row for each bucket of them all, and a spare row after each histogram."""
-    edges = np.concatenate([*(histogram.edges for histogram in histograms), _SPARE])
-    table = np.empty((len(edges) - 1, 3), "<f8")
-    table[:, 0], table[:, 1] = edges[:-1], edges[1:]
-    table[:, 2] = np.concatenate([part for each in histograms for part in (each.counts, _SPARE)])
+def _set_buckets(values: Iterable[Any], histograms: Mapping[str, Histogram]) -> None:
+    """One table has a row for each edge of them all. Those of the last edges are spare."""
+    edges, counts = [], list[np.ndarray]()
+    for tag, histogram in histograms.items():
+        if len(histogram.counts) != max(len(histogram.edges) - 1, 0):
+            raise ValueError(f"The histogram {tag!r} needs one edge more than it has counts.")
+        edges.append(histogram.edges if len(histogram.edges) else _SPARE)
+        counts += histogram.counts, _SPARE
+    lows = np.concatenate(edges)
+    table = np.zeros((len(lows), 3), "<f8")
+    table[:, 0], table[:-1, 1], table[:, 2] = lows, lows[1:], np.concatenate(counts)
     rows, row_bytes, start = table.tobytes(), table.strides[0], 0
-    for value, histogram in zip(values, histograms, strict=True):
-        tensor, count = value.tensor, len(histogram.counts)
-        if len(histogram.edges) != count + 1:
-            raise ValueError(f"The histogram {value.tag!r} needs one edge more than it has counts.")
+    for value, own in zip(values, edges, strict=True):
+        tensor, count = value.tensor, len(own) - 1
         tensor.tensor_shape.dim[0].size = count
         tensor.tensor_content = rows[start : start + count * row_bytes]
         start += (count + 1) * row_bytes

@@ -13,7 +13,8 @@ from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.passes import IN_NUMPY, Passes
 from keras_activations.summaries.summary import Summary, merge
 
-_VALUES_IN_A_BLOCK = 1 << 21  # bounds the memory for the numbers of its rows
+_VALUES_IN_A_BLOCK = 1 << 21
+_ROWS_IN_A_BLOCK = 1 << 16  # each takes some ten numbers in float64
 _VALUES_IN_A_PART = 1 << 18
 _ORDINARY_EXPONENT = 8  # the fourth powers of such values need no scaling
 _FAINT_ROW = 2.0**-50  # squared deviations whose own squares are about to vanish
@@ -29,7 +30,7 @@ def summarize(rows: np.ndarray, needs: Needs, passes: Passes = IN_NUMPY) -> Summ
     if not (size == 0 or measures.SMALLEST <= size <= measures.LARGEST):  # or NaN
         return None
     with np.errstate(all="ignore"):
-        blocks = _cut(rows, _VALUES_IN_A_BLOCK)
+        blocks = _cut(rows, min(_VALUES_IN_A_BLOCK, _ROWS_IN_A_BLOCK * rows.shape[1]))
         summary = merge([_of_block(block, needs, low, high, passes) for block in blocks], 0)
     if needs.bins:
         summary.grid = _grid(rows, cells.table_for("float32", needs.bins), low, high, passes)
@@ -95,7 +96,8 @@ def _add_rows(x: np.ndarray, summary: Summary, passes: Passes) -> None:
         second, fourth = second / scale**2, fourth / scale**4
     origin = float(x[0, 0])
     shifts = means - origin
-    if len(at := np.flatnonzero(is_doubtful)):
+    doubtful = np.flatnonzero(is_doubtful)
+    for at in _cut(doubtful, max(_VALUES_IN_A_PART // units, 1)) if len(doubtful) else ():
         exact = x[at].astype(float)
         _, offsets, second[at], fourth[at] = IN_NUMPY.of_rows(exact - exact[:, :1])
         means[at], shifts[at] = exact[:, 0] + offsets, exact[:, 0] - origin + offsets

@@ -173,14 +173,15 @@ def test_labels_without_weight_and_targets_that_are_missing():
     assert causes.likely_causes(found, progress(found)) == []
 
 
-@pytest.mark.parametrize(("steps", "latest"), [(42, 41), (99, 51)])
-def test_a_label_that_comes_late_is_named_soon_or_at_the_end(steps, latest):
+@pytest.mark.parametrize(("late", "steps"), [(41, 42), (41, 99), (98, 130)])
+def test_a_label_that_comes_late_is_named_soon_or_at_the_end(late, steps):
     diagnoser, head = Diagnoser(), LayerFacts(activation="softmax", is_head=True)
     diagnoser.meet(ModelFacts({"b": head}, {None: SPARSE}))
     seen, found = [Observation("b", kinds.OUTPUT, "output_0", head, summary(SHARES))], []
     for step in range(steps):
-        diagnoser.evidence.add_targets({"output_0": LABELS + (step == 41)}, None, False)
+        if step in (0, late):
+            diagnoser.evidence.add_targets({"output_0": LABELS + (step == late)}, None, False)
         diagnoser.add_loss(step, 1 / (1 + step), is_shared=False)
         found += diagnoser.examine(step, seen, seen, scaled_loss=False)
-    [finding] = found if steps > 42 else found + diagnoser.conclude()
-    assert "from 0 to 3" in finding.message and 41 <= finding.step <= latest
+    [finding] = found if steps > late + 1 else found + diagnoser.conclude()
+    assert "from 0 to 3" in finding.message and late <= finding.step <= late + 20

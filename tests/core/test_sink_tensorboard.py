@@ -81,6 +81,7 @@ def test_a_record_survives_the_event_format():
 def test_histograms_of_different_sizes_keep_their_own_buckets(tmp_path):
     sizes = {"a": 3, "b": 1, "c": 2}
     histograms = {t: Histogram(n + np.arange(n + 1.0), n * np.arange(n)) for t, n in sizes.items()}
+    histograms = {"empty": Histogram(np.array([]), np.array([])), **histograms}
     log(tmp_path, [Record("train", 0, 1.0, {"huge": 1e300, "tenth": 0.1}, histograms)])
     for tag, n in sizes.items():
         [(_, buckets)] = points(tmp_path, tag)

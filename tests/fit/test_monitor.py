@@ -165,6 +165,16 @@ def test_channels_first(way):
         assert_statistics(statistics_of(record, tensor), x.transpose(0, 2, 3, 1).reshape(-1, 3))
 
 
+def test_images_follow_keras_setting_where_no_layer_names_their_channels(request):
+    request.addfinalizer(lambda: keras.config.set_image_data_format("channels_last"))
+    keras.config.set_image_data_format("channels_first")
+    x, same = normal(2, 3, 4, 5), layers.Activation("linear", name="same")
+    model = sequential((3, 4, 5), same, layers.Reshape((60,)), layers.Dense(1))
+    [record] = monitored(model, x, Y[:2], stats="all")
+    rows = x.transpose(0, 2, 3, 1).reshape(-1, 3)
+    assert_statistics(statistics_of(record, "same/output_0"), rows)
+
+
 @pytest.mark.parametrize(("axis", "is_first"), [(3, False), (1, True)])
 def test_only_a_normalization_along_another_axis_than_the_last_needs_tracking(axis, is_first):
     model = keras.Sequential([keras.Input((3, 4, 5)), layers.BatchNormalization(axis)])
