@@ -111,6 +111,10 @@ class HostReducer(Reducer):
             self._trace.send(_Whole([piece], layout.axis), [x] if mask is None else [x, mask])
         return piece
 
+    def number(self, x: Tensor) -> Piece:
+        view = tensors.host_view(tensors.values(x)) if tensors.is_tensor(x) else None
+        return super().number(x if view is None else view.astype(np.float32).item())
+
     def extend(self, piece: Piece, needs: Needs) -> bool:
         if piece in self._waiting and not needs.functions:
             piece.needs |= needs

@@ -1,6 +1,7 @@
 """What is written for a tensor, and under which tags."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ class _Tags(NamedTuple):
 
 @dataclasses.dataclass
 class Entry:
-    """What a record gets for each tensor of one kind and layer."""
+    """What a record gets for each tensor of one kind, from layers with one activation."""
 
     statistics: Mapping[str, Statistic]
     bins: int = 0  # of its histogram; 0 is none
@@ -51,7 +52,7 @@ class Entry:
             wanted, bins * kind.has_histogram, bounds if "saturated_fraction" in wanted else None
         )
 
-    @property
+    @functools.cached_property
     def needs(self) -> Needs:
         needs = needs_of(self.statistics.values())
         return dataclasses.replace(needs, bins=self.bins, saturation=self.saturation)

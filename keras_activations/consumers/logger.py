@@ -1,5 +1,6 @@
 """The consumer that turns summaries into records, and hands them to the sinks."""
 
+import functools
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -117,11 +118,11 @@ class Logger(Consumer):
         settings, needs = self._settings, {}
         facts = layers.facts().layers if "saturated_fraction" in settings.statistics else {}
         bins = settings.bins if settings.histograms else 0
+        entry_of = functools.cache(lambda kind, of: Entry.of(kind, settings.statistics, bins, of))
         for kind in settings.kinds:
             if phase in settings.training_phases or not (kind.is_gradient or kind.is_of_weights):
                 for path in layers.weight_owners if kind.is_of_weights else layers.chosen:
-                    activation = facts.get(path, LayerFacts()).activation
-                    entry = Entry.of(kind, settings.statistics, bins, activation)
+                    entry = entry_of(kind, facts.get(path, LayerFacts()).activation)
                     self._entries[path, kind], needs[path, kind] = entry, entry.needs
         logged = list(needs)
         extras = [training.needs_for_ratios(logged), units.needs(logged * settings.has_units)]
