@@ -80,6 +80,7 @@ class Backlog:
     def __init__(self) -> None:
         self._steps: collections.deque[tuple[Future[None], int]] = collections.deque()
         self._seconds: tuple[float, ...] = ()  # that the latest reads took
+        self._lock = threading.RLock()  # several threads may run the model
 
     def __bool__(self) -> bool:
         return bool(self._steps)
@@ -92,16 +93,18 @@ class Backlog:
             read()
             self._seconds = *self._seconds[-3:], time.perf_counter() - began
 
-        while self._steps and (self._steps[0][0].done() or self._fullness(size) > 1):
-            self._wait_for_oldest()
-        is_urgent = self._fullness(size) >= 0.5
-        self._steps.append((start(timed), size))
+        with self._lock:
+            while self._steps and (self._steps[0][0].done() or self._fullness(size) > 1):
+                self._wait_for_oldest()
+            is_urgent = self._fullness(size) >= 0.5
+            self._steps.append((start(timed), size))
         if is_urgent:
             _nap.end()
 
     def wait(self) -> None:
-        while self._steps:
-            self._wait_for_oldest()
+        with self._lock:
+            while self._steps:
+                self._wait_for_oldest()
 
     def _fullness(self, one_more: int) -> float:
         size = one_more + sum(size for _, size in self._steps)

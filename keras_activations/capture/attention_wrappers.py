@@ -35,7 +35,7 @@ _PATCHES: list[Patch] = [
     (module, name, _wrap(name, getattr(module, name)))
     for module, name in keras_private.attention_functions()
 ]
-_lock, _in_place = threading.Lock(), contextlib.ExitStack()
+_lock = threading.Lock()
 _listeners: tuple[tuple[Audience, bool], ...] = ()
 
 
@@ -45,12 +45,9 @@ def heard_by(audience: Audience, knows_surroundings: bool) -> Iterator[None]:
     own = audience, knows_surroundings
     try:
         with _lock:
-            if not _listeners:
-                _in_place.enter_context(patched(_PATCHES))
             _listeners += (own,)
-        yield
+        with patched(_PATCHES):
+            yield
     finally:
         with _lock:
             _listeners = tuple(each for each in _listeners if each is not own)
-            if not _listeners:
-                _in_place.close()

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from keras_activations import kinds
-from keras_activations.backends import current, keras_private
+from keras_activations.backends import keras_private
 from keras_activations.callbacks.arguments import checked_for_one_pass
 from keras_activations.capture.layer_tree import Node, layer_tree
 from keras_activations.capture.request import Captured, Request, Series, Want
 from keras_activations.capture.selection import Selection, Selectors
 from keras_activations.drivers.fit import ConsumerCallback
+from keras_activations.drivers.one_pass import borrowed
 from keras_activations.drivers.pairing import paired
 from keras_activations.drivers.watch import Watch
 from keras_activations.errors import bad_argument
@@ -156,9 +157,7 @@ def _running(
         return outputs
 
     keeper = _Keeper(paths)
-    with contextlib.ExitStack() as stack:
-        stack.callback(current.native.save_state(model))
-        watch = stack.enter_context(Watch(model, [_Keeping(name, selection, keeper)], []))
+    with borrowed(model), Watch(model, [_Keeping(name, selection, keeper)], []) as watch:
         step = watch.step(forward, phase="predict")
         yield run
 

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_activations import errors, kinds
-from keras_activations.backends import current, keras_private
+from keras_activations.backends import current, keras_loops, keras_private
 from keras_activations.backends.protocol import Function, Tensor
 from keras_activations.callbacks.arguments import checked_for_one_pass
 from keras_activations.capture import probe
@@ -18,8 +18,9 @@ from keras_activations.capture.audience import looking_like
 from keras_activations.capture.selection import Selection, Selectors
 from keras_activations.consumers.collector import Collector
 from keras_activations.drivers.fit import ConsumerCallback
+from keras_activations.drivers.one_pass import borrowed
 from keras_activations.kinds import Kind
-from keras_activations.patching import Patch, patched
+from keras_activations.patching import patched
 from keras_activations.session.consumer import Run
 
 Objective = Callable[[Any], Any]
@@ -109,8 +110,10 @@ def _checked_kind(tensor: str, objective: Objective | None) -> Kind:
     return kinds.KINDS[tensor]
 
 
-def _with_gradients(model: keras.Model, step: Function, objective: Objective) -> list[Patch]:
-    """Settings under which each step ends in a backward pass from the objective."""
+def _with_gradients(
+    model: keras.Model, step: Function, objective: Objective
+) -> dict[str, Function]:
+    """Methods under which each step ends in a backward pass from the objective."""
     outputs: list[object] = []
     original = current.SecondFunction.undecorated(model, "call")
 
@@ -130,7 +133,7 @@ def _with_gradients(model: keras.Model, step: Function, objective: Objective) ->
     def whole_step(*args: object) -> object:
         return probe.with_backward_pass(functools.partial(forward, *args))
 
-    return [(model, "call", looking_like(original, call)), (model, "predict_step", whole_step)]
+    return {"call": looking_like(original, call), "predict_step": whole_step}
 
 
 def _collect(
@@ -143,19 +146,20 @@ def _collect(
     objective: Objective | None = None,
 ) -> Collector:
     callback, step = _Collecting(selection, kind), current.KerasCall.forward_step(model, training)
-    settings = [
-        (model, "predict_function", None),
-        *(
-            _with_gradients(model, step, objective)
-            if objective
-            else [(model, "predict_step", step)]
-        ),
-        (model, "steps_per_execution", 1),
-        *keras_private.eager_settings(model),  # a single pass does not repay compiling
-    ]
-    with patched(settings), contextlib.ExitStack() as callback.restoring:
-        callback.restoring.callback(current.native.save_state(model))
-        model.predict(x, batch_size=batch_size, verbose=0, callbacks=[callback])
+    with borrowed(model):
+        methods = _with_gradients(model, step, objective) if objective else {"predict_step": step}
+        settings = [
+            *(
+                (model, name, keras_loops.only_on_this_thread(ours, getattr(model, name)))
+                for name, ours in methods.items()
+            ),
+            (model, "steps_per_execution", 1),
+            *keras_private.eager_settings(model),  # a single pass does not repay compiling
+        ]
+        with patched(settings):
+            function = current.KerasCall.new_function(model, "predict")
+            with patched([(model, "predict_function", function)]), callback.restoring:
+                model.predict(x, batch_size=batch_size, verbose=0, callbacks=[callback])
     return callback.collector
 
 

@@ -1,6 +1,5 @@
 """`ka.inspect`: one look at a model, without training."""
 
-import contextlib
 import dataclasses
 import itertools
 from collections.abc import Sequence
@@ -20,6 +19,7 @@ from keras_activations.capture.values import to_numpy
 from keras_activations.consumers.logger import Logger, Settings
 from keras_activations.diagnosis.diagnoser import Diagnoser
 from keras_activations.drivers.fit import ConsumerCallback
+from keras_activations.drivers.one_pass import borrowed
 from keras_activations.drivers.watch import Watch
 from keras_activations.patching import patched
 from keras_activations.report.inspection import Inspection
@@ -66,9 +66,7 @@ def inspect(
     batches = map(keras.utils.unpack_x_y_sample_weight, keras_private.batches(x, y, batch_size))
     if (first := next(batches, None)) is None:
         raise errors.bad_argument("x", "at least one row", x, "There is nothing to look at.")
-    with contextlib.ExitStack() as restoring:
-        restoring.callback(current.native.save_state(model))
-        restoring.enter_context(patched(keras_private.scratch_loss(model)))
+    with borrowed(model), patched(keras_private.scratch_loss(model)):
         if not model.built:
             keras_private.build_symbolically(model, keras.tree.map_structure(_like, first[0]))
         has_targets = first[1] is not None and model.compiled and model.loss is not None

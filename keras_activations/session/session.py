@@ -4,6 +4,7 @@ import atexit
 import collections
 import contextlib
 import logging
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -32,6 +33,8 @@ class Session:
 
     def __init__(self) -> None:
         self.clock = Clock()
+        # Keras' loops on several threads share the layers' wrappers and the second functions.
+        self.turn = threading.RLock()
         self._model_token = object()
         self._runs: weakref.WeakKeyDictionary[Run, object] = weakref.WeakKeyDictionary()
         self._backlog = backlog.Backlog()
@@ -207,9 +210,7 @@ _sessions: weakref.WeakKeyDictionary[keras.Model, Session] = weakref.WeakKeyDict
 
 
 def session_of(model: keras.Model) -> Session:
-    if model not in _sessions:
-        _sessions[model] = Session()
-    return _sessions[model]
+    return _sessions.setdefault(model, Session())
 
 
 @atexit.register

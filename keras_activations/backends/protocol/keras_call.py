@@ -63,6 +63,17 @@ class KerasCall(ABC):
 
         return step
 
+    @staticmethod
+    def new_function(model: keras.Model, mode: str) -> Function:
+        """A step function from Keras, for the model as it is now. The model keeps its own."""
+        name = f"{mode}_function"
+        make = getattr(model, f"make_{name}")
+        # An override may ignore `force`. Otherwise there is no need for other threads to meet None.
+        heeds_force = getattr(make, "__func__", None) is getattr(keras.Model, f"make_{name}")
+        with patched([(model, name, getattr(model, name) if heeds_force else None)]):
+            make(force=True)
+            return getattr(model, name)
+
     def model_in_use(self) -> contextlib.AbstractContextManager[None]:
         """Inside, the model's variables can be read and assigned."""
         return contextlib.nullcontext()
@@ -88,17 +99,22 @@ class KerasCall(ABC):
     def _copy(self, value: Tensor) -> Tensor:
         return keras.ops.copy(keras.ops.stop_gradient(value))
 
+    @staticmethod
+    def _safe_for_others(step: Function, usual: Function) -> Function:
+        """What another thread's loop may meet on the model while `step` runs."""
+        return step
+
     def _made_by_keras(self, step: Function) -> Function:
         """Keras' function for one batch at a time, around `step`."""
-        model, name = self.model, f"{self.mode}_function"
-        in_place = [(model, f"{self.mode}_step", step)]
-        settings = [(model, name, None), (model, "steps_per_execution", 1), *in_place]
+        model, step_name = self.model, f"{self.mode}_step"
+        safe_for_others = self._safe_for_others  # the closure must not keep `self`, with its batch
+        settings = [(model, "steps_per_execution", 1), (model, step_name, step)]
         with self.model_in_use(), patched(settings):
-            getattr(model, f"make_{name}")(force=True)
-            function = getattr(model, name)
+            function = self.new_function(model, self.mode)
 
         def with_step_in_place(*args: object) -> object:
-            with patched(in_place):  # some look the step up when they are traced, not when made
+            # Some look the step up when they are traced, not when made.
+            with patched([(model, step_name, safe_for_others(step, getattr(model, step_name)))]):
                 return function(*args)
 
         return with_step_in_place

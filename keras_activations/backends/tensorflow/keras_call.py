@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_activations.backends import keras_private, protocol
+from keras_activations.backends import keras_loops, keras_private, protocol
 from keras_activations.backends.protocol import Function, Restore
 
 
@@ -50,6 +50,10 @@ class KerasCall(protocol.KerasCall):
         if self._has_keras_step() and not optimizer.built:
             optimizer.build(self.model.trainable_weights)
         return super().save_variables(optimizers)
+
+    @staticmethod
+    def _safe_for_others(step: Function, usual: Function) -> Function:
+        return keras_loops.only_on_this_thread(step, usual)
 
     def _has_keras_step(self) -> bool:
         return type(self.model).train_step is keras.Model.train_step
