@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 Patch = tuple[object, str, object]  # owner, name, value
 
 _ABSENT = object()
-_lock = threading.RLock()
+LOCK = threading.RLock()  # for all who replace an attribute of a model
 _originals: dict[object, list[Patch]] = {}  # of each open block, the oldest first
 
 
@@ -16,7 +16,7 @@ def patched(patches: Sequence[Patch]) -> Iterator[None]:
     """Blocks on several threads may overlap, and end in any order."""
     block = object()
     try:
-        with _lock:
+        with LOCK:
             _originals[block] = [(o, name, vars(o).get(name, _ABSENT)) for o, name, _ in patches]
             _apply(patches)
         yield
@@ -29,7 +29,7 @@ def patched(patches: Sequence[Patch]) -> Iterator[None]:
 
 
 def _end(block: object) -> None:
-    with _lock:
+    with LOCK:
         if block in _originals:
             blocks = list(_originals)
             for later in blocks[blocks.index(block) + 1 :]:

@@ -88,6 +88,8 @@ def compare(
     calls_a: dict[str, None] = {}
     calls_b: dict[str, None] = {}
     with (
+        borrowed(model_a, x),
+        borrowed(model_b, x),
         _running("model_a", model_a, selection, paths_a) as run_a,
         _running("model_b", model_b, Selection(None), paths_b) as run_b,
     ):
@@ -157,7 +159,7 @@ def _running(
         return outputs
 
     keeper = _Keeper(paths)
-    with borrowed(model), Watch(model, [_Keeping(name, selection, keeper)], []) as watch:
+    with Watch(model, [_Keeping(name, selection, keeper)], []) as watch:
         step = watch.step(forward, phase="predict")
         yield run
 

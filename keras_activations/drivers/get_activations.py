@@ -17,6 +17,7 @@ from keras_activations.capture import probe
 from keras_activations.capture.audience import looking_like
 from keras_activations.capture.selection import Selection, Selectors
 from keras_activations.consumers.collector import Collector
+from keras_activations.drivers import stand_in
 from keras_activations.drivers.fit import ConsumerCallback
 from keras_activations.drivers.one_pass import borrowed
 from keras_activations.kinds import Kind
@@ -146,20 +147,20 @@ def _collect(
     objective: Objective | None = None,
 ) -> Collector:
     callback, step = _Collecting(selection, kind), current.KerasCall.forward_step(model, training)
-    with borrowed(model):
+    with borrowed(model, x):
         methods = _with_gradients(model, step, objective) if objective else {"predict_step": step}
         settings = [
             *(
                 (model, name, keras_loops.only_on_this_thread(ours, getattr(model, name)))
                 for name, ours in methods.items()
             ),
-            (model, "steps_per_execution", 1),
             *keras_private.eager_settings(model),  # a single pass does not repay compiling
         ]
         with patched(settings):
             function = current.KerasCall.new_function(model, "predict")
             with patched([(model, "predict_function", function)]), callback.restoring:
                 model.predict(x, batch_size=batch_size, verbose=0, callbacks=[callback])
+        stand_in.clear_away(model, "predict")  # another thread's may have come back with the patch
     return callback.collector
 
 

@@ -66,7 +66,7 @@ def inspect(
     batches = map(keras.utils.unpack_x_y_sample_weight, keras_private.batches(x, y, batch_size))
     if (first := next(batches, None)) is None:
         raise errors.bad_argument("x", "at least one row", x, "There is nothing to look at.")
-    with borrowed(model), patched(keras_private.scratch_loss(model)):
+    with borrowed(model, x), patched(keras_private.scratch_loss(model)):
         if not model.built:
             keras_private.build_symbolically(model, keras.tree.map_structure(_like, first[0]))
         has_targets = first[1] is not None and model.compiled and model.loss is not None

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 
 import keras
+import numpy as np
 
 from keras_activations.backends import current
 from keras_activations.session.session import session_of
@@ -14,11 +15,18 @@ _turn = threading.RLock()
 
 
 @contextlib.contextmanager
-def borrowed(model: keras.Model) -> Iterator[None]:
-    """Passes on several threads take turns, and each puts back the framework's own state."""
-    with _turn, session_of(model).turn:
-        restore = current.native.save_state(model)
-        try:
-            yield
-        finally:
-            restore()
+def borrowed(model: keras.Model, x: object) -> Iterator[None]:
+    """Puts back the framework's own state. Passes over arrays on several threads take turns.
+
+    A dataset's code may run on another thread and begin a pass itself, which would wait for ever.
+    """
+    with contextlib.ExitStack() as stack:
+        if all(map(_is_at_hand, keras.tree.flatten(x))):
+            stack.enter_context(_turn)
+            stack.enter_context(session_of(model).turn)
+        stack.callback(current.native.save_state(model))
+        yield
+
+
+def _is_at_hand(leaf: object) -> bool:
+    return leaf is None or hasattr(leaf, "shape") or np.isscalar(leaf)

@@ -5,19 +5,18 @@ from types import FrameType
 
 import keras
 
+from keras_activations import patching
 from keras_activations.backends import current, keras_loops
 from keras_activations.backends.protocol import Function, KerasCall
 from keras_activations.drivers.hooks import Pass
 from keras_activations.drivers.keras_step import STOP_FLAGS, KerasStep
 from keras_activations.sinks.outlet import catch_up
 
-_chain_lock = threading.RLock()
-
 
 def put_in_place(model: keras.Model, running: Pass, index: int) -> None:
     """Have the coming call of the step function, which begins at batch `index`, observed."""
     mode, loop = running.mode, next(keras_loops.running(), None)
-    with _chain_lock:
+    with patching.LOCK:
         known = (each for each in _chain(model, mode) if each.loop is loop and each.index == index)
         if (stand_in := next(known, None)) is None:
             clear_away(model, mode)
@@ -64,7 +63,7 @@ class StandIn:
         return self._thread not in (None, threading.get_ident())
 
     def step_aside(self) -> None:
-        with _chain_lock:
+        with patching.LOCK:
             chain = _chain(self._model, self._mode)
             if chain[:1] == [self]:
                 vars(self._model)[f"{self._mode}_function"] = self.replaced

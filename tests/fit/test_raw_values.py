@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from fitting import BACKEND, Holder, affine, mlp, normal, only_on, our_warnings
+from fitting import BACKEND, Holder, affine, mlp, mlp_values, normal, only_on, our_warnings
 from gradients import own_gradient
 from keras import layers, ops
 
@@ -113,3 +113,11 @@ def test_bad_input_is_refused_and_leaves_the_model_usable(options, words):
         ka.get_activations(model, x, **options)
     assert not {"call", "predict_step"} & set(vars(model))
     np.testing.assert_array_equal(ops.convert_to_numpy(model(x)), 2 * x)
+
+
+@pytest.mark.parametrize("tensor", ["output", "output_grad"])
+def test_a_model_that_groups_its_steps_gives_every_row(tensor):
+    model, x = mlp(steps_per_execution=3), normal(18, 4)
+    objective = (lambda y: y * y / 2) if tensor == "output_grad" else None  # whose gradient is y
+    found = ka.get_activations(model, x, "head", batch_size=4, tensor=tensor, objective=objective)
+    np.testing.assert_allclose(found["head"], mlp_values(model.get_weights(), x)[1], atol=1e-5)

@@ -56,6 +56,20 @@ def test_each_thread_inspects_and_compares_its_own_rows():
     at_once(work, model)
 
 
+def test_a_dataset_may_get_activations_itself_on_its_workers_threads():
+    model, x = mlp(), normal(8, 4)
+    head = keras.Sequential([keras.Input((5,)), keras.layers.Identity(name="same")])
+
+    class Features(keras.utils.PyDataset):
+        num_batches = 2
+
+        def __getitem__(self, at):
+            return (ka.get_activations(model, x[4 * at : 4 * at + 4])["hidden"],)
+
+    found = ka.get_activations(head, Features(workers=2))
+    assert_close(found["same"], mlp_values(model.get_weights(), x)[0])
+
+
 # On JAX, Keras' own `predict` fails on a second thread.
 @only_on("tensorflow", "torch")
 def test_each_threads_callback_gets_every_batch_of_its_own():
