@@ -17,7 +17,6 @@ from keras_activations.capture import probe
 from keras_activations.capture.audience import looking_like
 from keras_activations.capture.selection import Selection, Selectors
 from keras_activations.consumers.collector import Collector
-from keras_activations.drivers import stand_in
 from keras_activations.drivers.fit import ConsumerCallback
 from keras_activations.drivers.one_pass import borrowed
 from keras_activations.kinds import Kind
@@ -160,7 +159,6 @@ def _collect(
             function = current.KerasCall.new_function(model, "predict")
             with patched([(model, "predict_function", function)]), callback.restoring:
                 model.predict(x, batch_size=batch_size, verbose=0, callbacks=[callback])
-        stand_in.clear_away(model, "predict")  # another thread's may have come back with the patch
     return callback.collector
 
 

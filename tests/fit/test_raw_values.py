@@ -121,3 +121,17 @@ def test_a_model_that_groups_its_steps_gives_every_row(tensor):
     objective = (lambda y: y * y / 2) if tensor == "output_grad" else None  # whose gradient is y
     found = ka.get_activations(model, x, "head", batch_size=4, tensor=tensor, objective=objective)
     np.testing.assert_allclose(found["head"], mlp_values(model.get_weights(), x)[1], atol=1e-5)
+
+
+def test_a_call_at_the_start_of_a_watched_batch_leaves_that_batch_watched():
+    model, x, batches = mlp(), normal(8, 4), []
+
+    class Looks(keras.callbacks.Callback):
+        def on_predict_batch_begin(self, batch, logs=None):
+            ka.get_activations(self.model, x[:1])
+
+    callbacks = [ka.DataCallback("hidden", on_data=batches.append), Looks()]
+    model.predict(x, 4, verbose=0, callbacks=callbacks)
+    assert len(batches) == 2
+    hidden = np.concatenate([batch.outputs["hidden"] for batch in batches])
+    np.testing.assert_allclose(hidden, mlp_values(model.get_weights(), x)[0], atol=1e-5)
