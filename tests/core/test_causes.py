@@ -173,8 +173,8 @@ def test_labels_without_weight_and_targets_that_are_missing():
     assert causes.likely_causes(found, progress(found)) == []
 
 
-@pytest.mark.parametrize(("late", "steps"), [(41, 42), (41, 99), (98, 130)])
-def test_a_label_that_comes_late_is_named_soon_or_at_the_end(late, steps):
+@pytest.mark.parametrize(("late", "steps", "latest"), [(41, 42, 41), (41, 99, 51), (98, 130, 118)])
+def test_a_label_that_comes_late_is_named_soon_or_at_the_end(late, steps, latest):
     diagnoser, head = Diagnoser(), LayerFacts(activation="softmax", is_head=True)
     diagnoser.meet(ModelFacts({"b": head}, {None: SPARSE}))
     seen, found = [Observation("b", kinds.OUTPUT, "output_0", head, summary(SHARES))], []
@@ -184,4 +184,4 @@ def test_a_label_that_comes_late_is_named_soon_or_at_the_end(late, steps):
         diagnoser.add_loss(step, 1 / (1 + step), is_shared=False)
         found += diagnoser.examine(step, seen, seen, scaled_loss=False)
     [finding] = found if steps > late + 1 else found + diagnoser.conclude()
-    assert "from 0 to 3" in finding.message and late <= finding.step <= late + 20
+    assert "from 0 to 3" in finding.message and late <= finding.step <= latest
