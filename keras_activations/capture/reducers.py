@@ -1,6 +1,5 @@
 """The ways of turning a tensor into a summary. Each has a half in the step and one on the host."""
 
-import functools
 import os
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,13 +8,14 @@ import numpy as np
 
 from keras_activations.backends.current import tensors
 from keras_activations.backends.protocol import Place, Tensor, Trace
-from keras_activations.backends.protocol.tensors import Unpack
+from keras_activations.backends.protocol.tensors import Read
 from keras_activations.capture import masks
 from keras_activations.capture.layout import Layout
 from keras_activations.capture.manifest import Piece, Pieces, Result
 from keras_activations.capture.structure import shape_of
 from keras_activations.summaries import fast, host, reduce, together
 from keras_activations.summaries.needs import Needs
+from keras_activations.summaries.words import FLOAT32, Words
 
 _VALUES_FOR_AN_EXPORT = 1 << 13  # a smaller tensor is quicker to copy than to send by itself
 
@@ -46,21 +46,21 @@ class Reducer:
         ]
         is_top = self._trace.place() is Place.TOP
         words = words_of(*arrays) if is_top else tensors.over_all_examples(words_of, *arrays)
-        return self._send(Piece(needs), functools.partial(_unpack, packings[0]), words, repeats)
+        return self._send(Piece(needs), reduce.reader(packings[0]), words, repeats)
 
     def count_nonfinite(self, x: Tensor, repeats: int | None) -> Piece:
         if self._trace.place() is Place.TOP:
             words = tensors.count_nonfinite(x)
         else:
             words = tensors.over_all_examples(tensors.count_nonfinite, tensors.reshape(x, (-1,)))
-        return self._send(Piece(), reduce.unpack_count, words, repeats)
+        return self._send(Piece(), reduce.read_count, words, repeats)
 
     def number(self, x: Tensor) -> Piece:
         if not tensors.is_tensor(x):
             number = float(x)
             return Piece(finish=lambda: number)
         word = tensors.bitcast(tensors.cast(tensors.values(x), "float32"), "int32")
-        return self._send(Piece(), _unpack_number, tensors.reshape(word, (1,)), None)
+        return self._send(Piece(), _read_number, tensors.reshape(word, (1,)), None)
 
     def extend(self, piece: Piece, needs: Needs) -> bool:
         """Whether a summary that was asked for earlier will meet these needs too."""
@@ -72,17 +72,17 @@ class Reducer:
             self._trace.send(label, [tensors.concatenate(words)])
         self._unsent = {}
 
-    def _send(self, piece: Piece, unpack: Unpack, words: Tensor, repeats: int | None) -> Piece:
+    def _send(self, piece: Piece, read: Read, words: Tensor, repeats: int | None) -> Piece:
         if self._trace.place() is Place.TOP:
-            self._send_at_finish([piece], unpack, words)
+            self._send_at_finish([piece], read, words)
         else:
-            self._trace.send(_Words([piece], [unpack]), [words], repeats)
+            self._trace.send(_Words([piece], [read]), [words], repeats)
         return piece
 
-    def _send_at_finish(self, pieces: list[Piece], unpack: Unpack, words: Tensor) -> None:
+    def _send_at_finish(self, pieces: list[Piece], read: Read, words: Tensor) -> None:
         label, vectors = self._unsent.setdefault(tensors.device(words), (_Words([], []), []))
         label.pieces += pieces
-        label.unpacks += [unpack] * len(pieces)
+        label.reads += [read] * len(pieces)
         vectors.append(words)
 
 
@@ -145,7 +145,7 @@ class DeviceReducer(Reducer):
     def summarize(self, x: Tensor, needs: Needs, layout: Layout, repeats: int | None) -> Piece:
         kernel = None if layout.per_example else tensors.kernel
         if found := kernel and kernel.summarize(x, needs, layout.axis, layout.mask):
-            return self._send(Piece(needs), found.unpack, found.words, repeats)
+            return self._send(Piece(needs), found.read, found.words, repeats)
         is_usual = not (tensors.is_eager or layout.per_example or needs.functions)
         if is_usual and self._trace.place() is Place.TOP:
             rows, kept_rows = reduce.as_rows(tensors, x, layout.axis, layout.mask)
@@ -157,13 +157,13 @@ class DeviceReducer(Reducer):
 
     def count_nonfinite(self, x: Tensor, repeats: int | None) -> Piece:
         if found := tensors.kernel and tensors.kernel.count_nonfinite(x):
-            return self._send(Piece(), found.unpack, found.words, repeats)
+            return self._send(Piece(), found.read, found.words, repeats)
         return super().count_nonfinite(x, repeats)
 
     def finish(self) -> None:
         waiting, self._together = self._together, None
         for pieces, words, packing in waiting.finish() if waiting else ():
-            self._send_at_finish(pieces, functools.partial(_unpack, packing), words)
+            self._send_at_finish(pieces, reduce.reader(packing), words)
         super().finish()
 
 
@@ -179,22 +179,18 @@ def best_reducer() -> type[Reducer]:
 @dataclass(eq=False)
 class _Words(Pieces):
     pieces: list[Piece]
-    unpacks: list[Unpack]
+    reads: list[Read]
     has_fixed_size = True
 
-    def results(self, arrays: list[np.ndarray]) -> Iterator[Result]:
-        at = 0
-        for unpack in self.unpacks:
-            result, at = unpack(arrays[0], at)
-            yield result
+    def results(self, arrays: list[np.ndarray]) -> list[Result]:
+        words = Words(arrays[0])
+        results = [read(words) for read in self.reads]
+        words.finish()
+        return results
 
 
-def _unpack(packing: reduce.Packing, words: np.ndarray, start: int) -> tuple[Result, int]:
-    return reduce.unpack(words, packing, start)
-
-
-def _unpack_number(words: np.ndarray, start: int) -> tuple[Result, int]:
-    return words[start : start + 1].view(np.float32).item(), start + 1
+def _read_number(words: Words) -> float:
+    return float(words.take(1, FLOAT32).item())
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from keras_activations import kinds, tags
 from keras_activations.capture.request import Series
 from keras_activations.kinds import Kind
-from keras_activations.records import Record
+from keras_activations.records import Histogram, Record
 from keras_activations.summaries import attention
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.statistics import (
@@ -57,12 +57,14 @@ class Entry:
         needs = needs_of(self.statistics.values())
         return dataclasses.replace(needs, bins=self.bins, saturation=self.saturation)
 
-    def write(self, series: Series, summary: Summary, record: Record) -> None:
+    def write(
+        self, series: Series, summary: Summary, histogram: Histogram | None, record: Record
+    ) -> None:
         own, scalars = self._tags.get(series) or self._name(series), record.scalars
         for tag, compute in own.scalars:
             if (value := compute(summary)) is not None:
                 scalars[tag] = float(value)
-        if self.bins and (histogram := summary.histogram(self.bins)) is not None:
+        if histogram is not None:
             record.histograms[own.histogram] = histogram
             if own.hide_kind:
                 record.kinds[own.histogram] = series.kind.name

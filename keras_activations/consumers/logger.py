@@ -41,7 +41,7 @@ from keras_activations.sinks import Sink
 from keras_activations.sinks.outlet import Outlet
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.statistics import Statistic, needs_of
-from keras_activations.summaries.summary import Summary
+from keras_activations.summaries.summary import Summary, histograms
 
 if TYPE_CHECKING:
     from keras_activations.backends.protocol import Terms
@@ -233,11 +233,7 @@ class Logger(Consumer):
     def _write(self, record: Record, pool: Pool, is_logged: bool, rows: int = 0) -> None:
         if is_logged:
             training.write_numbers(pool, record, self._run.scales_loss)
-            for series, summary in pool.summaries.items():
-                if (entry := self._entries.get((series.layer, series.kind))) is not None:
-                    entry.write(series, summary, record)
-                    if self._settings.has_units and series.kind in units.KINDS:
-                        self._write_units(series, summary, record)
+            self._write_tensors(pool, record)
             ratios = training.write_ratios(pool, record)
             if self._overview:
                 self._overview.write(pool, ratios, record)
@@ -246,6 +242,19 @@ class Logger(Consumer):
             record.findings.extend(self._findings(record, pool, rows))
         if record.scalars or record.histograms or record.vectors or record.findings:
             self._outlet.write(replace(record, diagnosed=self._examiner is not None))
+
+    def _write_tensors(self, pool: Pool, record: Record) -> None:
+        logged = [
+            (series, summary, entry)
+            for series, summary in pool.summaries.items()
+            if (entry := self._entries.get((series.layer, series.kind))) is not None
+        ]
+        counted = [summary for _, summary, entry in logged if entry.bins]
+        found = iter(histograms(counted, self._settings.bins))
+        for series, summary, entry in logged:
+            entry.write(series, summary, next(found) if entry.bins else None, record)
+            if self._settings.has_units and series.kind in units.KINDS:
+                self._write_units(series, summary, record)
 
     def _write_units(self, series: Series, summary: Summary, record: Record) -> None:
         if not units.write(series, summary, record):

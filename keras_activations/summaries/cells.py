@@ -5,6 +5,7 @@ floats do, and a value's cell is its key without the lowest `shift` bits. So a c
 with its magnitude, no outlier can widen it, and its ends are exact.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +55,12 @@ def float32_values(keys: np.ndarray) -> np.ndarray:
     size = np.abs(keys)
     normal = ((size << 29) + ((1023 - 127) << 52)).view(np.float64)
     return np.where(size < 1 << 23, size * 2.0**-149, normal) * np.sign(keys)
+
+
+def float32_value(key: int) -> float:
+    exponent, fraction = divmod(abs(key), 1 << 23)
+    size = math.ldexp(fraction + (bool(exponent) << 23), max(exponent, 1) - 150)
+    return math.copysign(math.inf if exponent == 255 else size, key)
 
 
 def values(keys: np.ndarray, table: Table) -> np.ndarray:

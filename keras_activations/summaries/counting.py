@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_activations.summaries import cells, thinning
+from keras_activations.summaries import cells, grid, thinning
 from keras_activations.summaries.array_ops import ArrayOps
 from keras_activations.summaries.fused import FusedRows
 from keras_activations.summaries.grid import Grid
@@ -17,6 +17,12 @@ class Layout(NamedTuple):
 
     table: cells.Table
     kept_edges: int  # 0: the whole table is sent
+
+    def words(self, wide: bool) -> int:
+        """That the counts take. `wide`: those of a whole table have 64 bits."""
+        if self.kept_edges:
+            return thinning.words_for(self.table, self.kept_edges)
+        return self.table.length * (1 + wide)
 
 
 def layout_for(dtype: str, bins: int, thinned: bool) -> Layout:
@@ -92,20 +98,14 @@ def _keys(t: Rows, bits: Any) -> Any:
     return keys
 
 
-def read(words: np.ndarray, layout: Layout, wide: bool, finite: int) -> Grid:
-    """From the words that `pack` gave, for a tensor with this many finite values, not none."""
-    table = layout.table
-    header = 3 * np.dtype(table.key).itemsize // 4
-    shift, first, last = words[:header].view(table.key).tolist()
-    if not layout.kept_edges:
-        counts = words[header:].view(np.int64 if wide else np.int32)
-        return grid_of(counts[: table.length], table, shift, first, last, finite)
-    inner, below = thinning.read(words[header:], table, first, layout.kept_edges, finite)
-    edges = np.concatenate(([first], np.minimum(np.maximum(inner, first), last + 1), [last + 1]))
-    below = np.concatenate(([0], below, [finite]))
-    counts = below[1:] - below[:-1]
-    ends, used = cells.values(edges << shift, table), counts.nonzero()[0]
-    return Grid(ends[used], ends[1:][used], counts[used])
+def grids_of_thinned(words: np.ndarray, layout: Layout, spans: np.ndarray) -> list[Grid]:
+    """Each tensor has a row of the words that `thin` gave, and one of `grid_of`'s four numbers."""
+    shift, first, last, finite = spans.T[:, :, None]
+    inner, below = thinning.read(words, layout.table, first, layout.kept_edges, finite)
+    edges = np.concatenate((first, np.minimum(np.maximum(inner, first), last + 1), last + 1), 1)
+    counts = np.diff(below, prepend=0, append=finite)
+    ends, used = cells.values(edges << shift, layout.table), counts != 0
+    return grid.split(ends[:, :-1][used], ends[:, 1:][used], counts[used], used.sum(1))
 
 
 def grid_of(
@@ -117,7 +117,8 @@ def grid_of(
         (counted[at : at + length], counted[: max(at + length - table.length, 0)])
     )
     # What is missing is zeros, or subnormals that the hardware took for zero.
-    counts[min(max(0, first), last) - first] += finite - int(counts.sum(dtype=counts.dtype))
+    at = min(max(0, first), last) - first
+    counts[at] = int(counts[at]) + finite - int(counts.sum(dtype=counts.dtype))
     used = (counts != 0).nonzero()[0]
     ends = cells.values(np.concatenate((used + first, used + (first + 1))) << shift, table)
     return Grid(ends[: len(used)], ends[len(used) :], counts[used].astype(np.int64))

@@ -1,5 +1,6 @@
 """Exact counts over stretches of the number line, and how those of several tensors become one."""
 
+import itertools
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,9 +20,18 @@ class Grid(NamedTuple):
         return _inflate, (zlib.compress(b"".join(array.tobytes() for array in self), 1),)
 
 
+Spread = tuple[Grid, float, float]  # with the least of its values, and a greater largest
+
+
 def _inflate(packed: bytes) -> Grid:
     lows, highs, counts = np.frombuffer(zlib.decompress(packed), np.float64).reshape(3, -1)
     return Grid(lows, highs, counts.view(np.int64))
+
+
+def split(lows: np.ndarray, highs: np.ndarray, counts: np.ndarray, sizes: np.ndarray) -> list[Grid]:
+    """Grids that lie end to end."""
+    stretches = itertools.pairwise([0, *sizes.cumsum().tolist()])
+    return [Grid(lows[a:b], highs[a:b], counts[a:b]) for a, b in stretches]
 
 
 def merge(grids: Sequence[Grid]) -> Grid:

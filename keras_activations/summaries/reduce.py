@@ -1,9 +1,8 @@
 """A tensor reduced to one vector of 32-bit words, and that vector read back as a summary."""
 
 import functools
-import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +14,13 @@ from keras_activations.summaries.fused import FusedRows
 from keras_activations.summaries.measures import PARTS, ROW_PARTS, Rows, Total
 from keras_activations.summaries.needs import Needs, RowFunction
 from keras_activations.summaries.summary import Summary, merge
+from keras_activations.summaries.words import INT32, Words
 
 # A larger tensor is taken in pieces, so that every count fits into 32 bits.
 VALUES_IN_A_PIECE = 1 << 30
 _LONGEST_ROW = 2**31 - 1
 _COUNT_SPLIT = 1 << 16
+_WIDE = np.float64, np.int64  # for numbers, and for counts
 _PARTS_OF_KERNELS = ROW_PARTS | {"unit_activity", "unit_magnitude", "unit_range", "float16_range"}
 
 
@@ -37,7 +38,6 @@ class Packing(NamedTuple):
     fields: tuple[Field, ...]
     wide: bool  # counts take two words
     layout: counting.Layout | None
-    grid_words: int
 
 
 def as_rows(ops: ArrayOps, x: Any, axis: int, mask: Any) -> tuple[Any, Any]:
@@ -114,8 +114,7 @@ def _reduce_piece(
         layout = counting.layout_for(t.dtype, needs.bins, thinned) if needs.bins else None
         vectors, fields = pack_totals(t, needs, pieces)
         grid = [] if layout is None else counting.pack(t, layout)
-        grid_words = sum([part.shape[0] for part in grid])
-        packings.append(Packing(t.dtype, fields, ops.wide, layout, grid_words))
+        packings.append(Packing(t.dtype, fields, ops.wide, layout))
         return ops.concatenate(vectors + grid)
 
     if compiler is not None and 0 not in tuple(x.shape):
@@ -186,41 +185,48 @@ def count_dtype(wide: bool) -> str:
 
 def unpack(words: np.ndarray, packing: Packing, start: int = 0) -> tuple[Summary, int]:
     """The summary that begins at `start`, and where the next one begins."""
-    parts: list[Summary] = []
-    pieces = 1
-    while len(parts) < pieces:
-        summary, start = _unpack_piece(words, packing, start)
-        pieces = summary.totals.pop("pieces")
-        parts.append(summary)
-    if len(parts) == 1:
-        return parts[0], start
-    return merge(parts, packing.layout.table.bins if packing.layout else 0), start
-
-
-def _unpack_piece(words: np.ndarray, packing: Packing, start: int) -> tuple[Summary, int]:
-    values: dict[str, Any] = {}
-    dtypes = np.dtype(packing.dtype), np.dtype(count_dtype(packing.wide))
-    for names, is_count, by_unit in _vectors(packing.fields):
-        dtype = dtypes[is_count]
-        stop = start + (values["units"] if by_unit else len(names)) * (dtype.itemsize // 4)
-        numbers, start = words[start:stop].view(dtype), stop
-        found = [numbers.astype(np.int64 if is_count else float)] if by_unit else numbers.tolist()
-        values.update(zip(names, found, strict=True))
-    for name, _, power, _ in packing.fields:
-        for _ in range(power):
-            values[name] = values[name] * 2.0 ** values["exponent"]
-    summary, stop = _to_summary(values), start + packing.grid_words
-    if packing.layout is not None and summary.finite:
-        grid = words[start:stop]
-        summary.grid = counting.read(grid, packing.layout, packing.wide, summary.finite)
-    return summary, stop
+    summary = reader(packing)(own := Words(words, start))
+    own.finish()
+    return summary, own.at
 
 
 @functools.lru_cache(maxsize=256)
-def _vectors(fields: tuple[Field, ...]) -> list[tuple[list[str], bool, bool]]:
-    """Those of `pack_totals`: the names in each, and whether it holds counts, and is by unit."""
-    groups = itertools.groupby(fields, lambda field: (field.is_count, field.by_unit and field.name))
-    return [([field.name for field in group], key[0], bool(key[1])) for key, group in groups]
+def reader(packing: Packing) -> Callable[[Words], Summary]:
+    """Takes the next summary, whose grid comes with `Words.finish`."""
+    layout, dtypes = packing.layout, (np.dtype(packing.dtype), np.dtype(count_dtype(packing.wide)))
+    counts, numbers = (
+        [field.name for field in packing.fields if field.is_count == of and not field.by_unit]
+        for of in (True, False)
+    )
+    of_units = [
+        (f.name, dtypes[f.is_count], _WIDE[f.is_count]) for f in packing.fields if f.by_unit
+    ]
+    scaled = [field.name for field in packing.fields for _ in range(field.power)]
+
+    def read_piece(words: Words) -> Summary:
+        values = dict(zip(counts, words.take(len(counts), dtypes[True]).tolist(), strict=True))
+        values.update(zip(numbers, words.take(len(numbers), dtypes[False]).tolist(), strict=True))
+        for name, dtype, wide in of_units:
+            values[name] = words.take(values["units"], dtype).astype(wide)
+        scale = 2.0 ** values["exponent"]
+        for name in scaled:
+            values[name] *= scale
+        summary = _to_summary(values)
+        if layout is not None:
+            span = words.take(3, np.dtype(layout.table.key)).tolist()
+            words.take_grid(summary, layout, packing.wide, *span)
+        return summary
+
+    def read(words: Words) -> Summary:
+        parts = [read_piece(words)]
+        while len(parts) < parts[-1].totals.pop("pieces"):
+            parts.append(read_piece(words))
+        if len(parts) == 1:
+            return parts[0]
+        words.finish()
+        return merge(parts, layout.table.bins if layout else 0)
+
+    return read
 
 
 def pack_count(ops: ArrayOps, counts: Sequence[Any]) -> Any:
@@ -230,9 +236,9 @@ def pack_count(ops: ArrayOps, counts: Sequence[Any]) -> Any:
     return ops.concatenate([ops.words(ops.cast(part, "int32")) for part in (low, high)])
 
 
-def unpack_count(words: np.ndarray, start: int) -> tuple[int, int]:
-    """The count of non-finite values that begins at `start`, and where the next thing begins."""
-    return int(words[start]) + int(words[start + 1]) * _COUNT_SPLIT, start + 2
+def read_count(words: Words) -> int:
+    low, high = words.take(2, INT32).tolist()
+    return int(low + high * _COUNT_SPLIT)
 
 
 def _to_summary(values: dict[str, Any]) -> Summary:

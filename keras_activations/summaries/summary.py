@@ -12,7 +12,7 @@ import numpy as np
 from keras_activations.records import Histogram
 from keras_activations.summaries import buckets, fast
 from keras_activations.summaries import grid as grids
-from keras_activations.summaries.grid import Grid
+from keras_activations.summaries.grid import Grid, Spread
 from keras_activations.summaries.needs import RowFunction
 
 _EXTREMES: dict[str, Callable[[Any, Any], Any]] = {"unit_low": np.minimum, "unit_high": np.maximum}
@@ -32,13 +32,6 @@ class Summary:
     # Numbers, or one number for each unit. They merge by adding, except the units' extremes.
     totals: dict[str, Any] = field(default_factory=dict)
     grid: Grid | None = None
-    # The histogram for some number of bins, where the kernel has chosen its buckets already.
-    chosen: tuple[int, Histogram] | None = field(default=None, compare=False)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Without the histogram: what is sent to another process is merged there."""
-        numbers = self.size, self.finite, self.low, self.high, self.mean, self.squared_deviations
-        return Summary, (*numbers, self.totals, self.grid)
 
     def for_functions(self, functions: Sequence[RowFunction]) -> "Summary":
         """With the totals of one callback's functions under their shared keys."""
@@ -46,19 +39,36 @@ class Summary:
         return replace(self, totals=self.totals | found) if found else self
 
     def histogram(self, bins: int) -> Histogram | None:
-        if self.grid is None:
-            return None
-        if self.chosen is not None and self.chosen[0] == bins:
-            return self.chosen[1]
-        if bins == 1 or self.low == self.high:
-            return Histogram(np.array([self.low, self.high]), self.grid.counts.sum(keepdims=True))
-        return Histogram(*_chooser()(*self.grid, self.low, self.high, bins))
+        return histograms([self], bins)[0]
 
 
-def _chooser() -> Callable[..., tuple[np.ndarray, np.ndarray]]:
+def histograms(summaries: Sequence[Summary], bins: int) -> list[Histogram | None]:
+    """The kernel takes them all in one call. None for a summary without a grid."""
+    spread = {
+        id(each): (each.grid, each.low, each.high)
+        for each in summaries
+        if each.grid is not None and each.low < each.high and bins > 1
+    }
+    chosen = (
+        dict(zip(spread, _chooser()(list(spread.values()), bins), strict=True)) if spread else {}
+    )
+    return [chosen.get(id(each)) or _in_one_bucket(each) for each in summaries]
+
+
+def _in_one_bucket(summary: Summary) -> Histogram | None:
+    if summary.grid is None:
+        return None
+    return Histogram(np.array([summary.low, summary.high]), summary.grid.counts.sum(keepdims=True))
+
+
+def _chooser() -> Callable[[Sequence[Spread], int], list[Histogram]]:
     kernels = fast.loader().kernels()
-    # Differences of the largest float64 values overflow.
-    return kernels.choose if kernels else np.errstate(all="ignore")(buckets.choose)
+    return kernels.choose if kernels else _choose_in_numpy
+
+
+@np.errstate(all="ignore")  # differences of the largest float64 values overflow
+def _choose_in_numpy(spreads: Sequence[Spread], bins: int) -> list[Histogram]:
+    return [Histogram(*buckets.choose(*grid, low, high, bins)) for grid, low, high in spreads]
 
 
 def merge(summaries: Sequence[Summary], bins: int) -> Summary:

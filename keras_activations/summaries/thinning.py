@@ -22,6 +22,15 @@ def edges_for(bins: int) -> int:
     return 2 * max(bins * 23 // 32, 12)
 
 
+def words_for(table: cells.Table, kept: int) -> int:
+    return kept + (kept // 2 if _has_short_tags(table) else kept)
+
+
+def _has_short_tags(table: cells.Table) -> bool:
+    """Then two share a word."""
+    return table.length * _CARRIES <= _HALF_WORD
+
+
 def thin(t: Span, counts: Any, finite: Any, kept: int) -> list[Any]:
     """As words: the number of values below each kept edge, then the edges' tags.
 
@@ -38,7 +47,7 @@ def thin(t: Span, counts: Any, finite: Any, kept: int) -> list[Any]:
     below, tags = ops.take(below, places), ops.cast(places, ops.integer) * _CARRIES
     if ops.dtype(below) == "int64":
         tags += ops.cast(below // 2**32, ops.integer)
-    if table.length * _CARRIES <= _HALF_WORD:
+    if _has_short_tags(table):
         tags = (tags[..., : kept // 2] - _HALF_WORD // 2) * _HALF_WORD + tags[..., kept // 2 :]
     return [ops.cast(below, "int32"), ops.cast(tags, "int32")]
 
@@ -77,16 +86,17 @@ def _worth(t: Span, below: Any, finite: Any, place: Any, cell: Any) -> Any:
 
 
 def read(
-    words: np.ndarray, table: cells.Table, first: int, kept: int, finite: int
+    words: np.ndarray, table: cells.Table, first: np.ndarray, kept: int, finite: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The cell above each kept edge, in order, and the number of values below it."""
-    if finite >= _CARRIES << 32:
-        raise OverflowError(f"a tensor of {finite:,} values is too large for a histogram")
-    tags = words[kept:].astype(np.int64)
-    if len(tags) < kept:
-        tags = np.concatenate((tags // _HALF_WORD + _HALF_WORD // 2, tags % _HALF_WORD))
-    order = tags.argsort()
-    places, carries = np.divmod(tags[order], _CARRIES)
-    return places + (first & -table.per_octave), words[:kept].view(np.uint32)[order] + (
-        carries << 32
-    )
+    """The cell above each kept edge, in order, and the number of values below it.
+
+    Each tensor has a row of `words`, and its single numbers are columns.
+    """
+    if (most := int(finite.max())) >= _CARRIES << 32:
+        raise OverflowError(f"a tensor of {most:,} values is too large for a histogram")
+    tags = words[:, kept:].astype(np.int64)
+    if _has_short_tags(table):
+        tags = np.concatenate((tags // _HALF_WORD + _HALF_WORD // 2, tags % _HALF_WORD), 1)
+    below = words[:, :kept].astype(np.uint32) + (tags % _CARRIES << 32)
+    # Both grow together, so each is sorted by itself.
+    return np.sort(tags // _CARRIES) + (first & -table.per_octave), np.sort(below)

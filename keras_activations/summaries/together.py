@@ -30,7 +30,7 @@ class _Reduced(NamedTuple):
     """With a row for each tensor of a stack."""
 
     names: list[Any]
-    packing: Packing  # as yet without the grid's length
+    packing: Packing
     words: Any
     tables: Any = None
     numbers: Any = None
@@ -67,7 +67,6 @@ class Together(Generic[Name]):
             for (names, packing, words, *_), grid in zip(group, grids, strict=True):
                 if grid is not None:
                     words = self._ops.xp.concatenate([words, grid], 1)
-                    packing = packing._replace(grid_words=grid.shape[1])
                 yield names, self._ops.reshape(words, (-1,)), packing
 
     def _reduce(self, alike: Sequence[tuple[Name, Needs, list[Any]]]) -> None:
@@ -104,7 +103,7 @@ def _of_stack(
     def of_tensor(x: Any, kept_rows: Any = None) -> list[Any]:
         t = FusedRows(compiler, x, kept_rows)
         vectors, fields = reduce.pack_totals(t, needs)
-        packings.append(Packing(t.dtype, fields, ops.wide, layout, 0))
+        packings.append(Packing(t.dtype, fields, ops.wide, layout))
         if layout is None:
             return [ops.concatenate(vectors)]
         span, table = counting.count(t, layout)

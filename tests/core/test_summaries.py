@@ -13,8 +13,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from reference import assert_statistics, hard_tensors
 from tensorboard.plugins.distribution.compressor import compress_histogram
 
-from keras_activations.summaries import blocks, buckets, host, reduce, team
-from keras_activations.summaries import summary as summary_module
+from keras_activations.summaries import blocks, fast, host, reduce, team
 from keras_activations.summaries.fast import summarize
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.statistics import STATISTICS, needs_of
@@ -53,8 +52,7 @@ def route(request, monkeypatch):
         monkeypatch.setattr(blocks, "_VALUES_IN_A_PART", 1 << 14)
         monkeypatch.setattr(host, "_in_blocks", lambda *task: blocks.summarize(*task[:2], Passes()))
     elif request.param == "general":
-        without_numba = np.errstate(all="ignore")(buckets.choose)
-        monkeypatch.setattr(summary_module, "_chooser", lambda: without_numba)
+        monkeypatch.setattr(fast.loader(), "kernels", lambda: None)
     elif request.param == "thinned":  # as on an accelerator
         monkeypatch.setattr(reduce, "reduce", functools.partial(reduce.reduce, thinned=True))
     elif request.param == "openmp":

@@ -9,6 +9,7 @@ from reference import assert_statistics, hard_tensors
 from keras_activations.backends.current import tensors
 from keras_activations.summaries import reduce
 from keras_activations.summaries.needs import Needs
+from keras_activations.summaries.words import Words
 from keras_activations.summaries.statistics import STATISTICS, needs_of
 
 EVERYTHING = needs_of(STATISTICS.values()) | Needs(bins=64)
@@ -23,9 +24,8 @@ def summary_of(words, packing):
 
 
 def count_of(words):
-    words = keras.ops.convert_to_numpy(words)
-    count, end = reduce.unpack_count(words, 0)
-    assert end == len(words)
+    count = reduce.read_count(own := Words(keras.ops.convert_to_numpy(words)))
+    assert own.at == words.shape[0]
     return count
 
 

@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from keras_activations.summaries.words import Words
+
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 torch = pytest.importorskip("torch")
 pytest.importorskip("triton")
@@ -18,6 +20,7 @@ only_interpreted = pytest.mark.skipif(not IS_INTERPRETED, reason="looks into the
 
 def read(reduced):
     words = reduced.words.cpu().numpy()
-    result, end = reduced.unpack(words, 0)
-    assert end == len(words)
+    result = reduced.read(own := Words(words))
+    own.finish()
+    assert own.at == len(words)
     return result

@@ -14,7 +14,8 @@ from reference import statistics
 import keras_activations as ka
 from keras_activations.backends import current
 from keras_activations.backends.torch import export
-from keras_activations.backends.torch.kernel import devices, launch, reading
+from keras_activations.backends.torch.kernel import devices, launch
+from keras_activations.summaries import cells
 
 TOKENS = np.array([[1, 2, 3, 0], [4, 5, 0, 0]] * 2)
 
@@ -80,9 +81,15 @@ def test_the_guard_counts_with_the_kernel(no_general_code):
 
 
 def wrong_counts(monkeypatch):
-    own = reading.counting.grid_of
-    rolled = types.SimpleNamespace(grid_of=lambda table, *rest: own(np.roll(table, 1), *rest))
-    monkeypatch.setattr(reading, "counting", rolled)
+    own = launch.summarize
+
+    def summarize(*arguments):
+        reduced = own(*arguments)
+        table = reduced.words[-cells.table_for("float32", arguments[-1].bins).length :]
+        table.copy_(table.roll(1))
+        return reduced
+
+    monkeypatch.setattr(launch, "summarize", summarize)
 
 
 def no_compiler(monkeypatch):

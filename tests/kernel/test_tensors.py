@@ -174,6 +174,7 @@ def test_memory_and_programs_at_real_sizes(monkeypatch):
     monkeypatch.setattr(launch, "by_rows", {(n,): lambda *_, **__: None for n in range(1025)})
     monkeypatch.setattr(launch, "by_units", Launches())
     monkeypatch.setattr(launch, "_most_programs", lambda device: 1024)
+    monkeypatch.setattr(launch, "_plan", launch.Plan)  # so that none is kept
     resnet = [(64, 112 >> at, 112 >> at, units << at) for at in range(5) for units in (64, 128)]
     tokens = [(8, length, units) for length in (1, 16, 999, 1024) for units in (768, 3072, 50257)]
     tensors = [empty(shape, dtype=BF16, device="meta") for shape in [*resnet, *tokens]]
@@ -221,6 +222,7 @@ def test_offsets_beyond_32_bits(strides, kernel):
 def test_a_job_never_takes_more_tiles_than_it_can_count(kernel, monkeypatch):
     assert by_units.MOST_TILES_IN_A_JOB << 16 < 2**31
     monkeypatch.setattr(launch, "MOST_TILES_IN_A_JOB", 1)
+    monkeypatch.setattr(launch, "_plan", launch.Plan)
     x = normal(130, 24)
     assert_describes(read(kernel.summarize(x, EVERYTHING, -1, None)), x)
 

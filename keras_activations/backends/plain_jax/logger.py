@@ -149,7 +149,8 @@ class ActivationLogger:
             return self._once(name, f"{name!r} is not written: it holds {dtype}, not floats.")
         parts = [host.summarize(array, self._entry.needs) for array in floats if array.size]
         pooled = summary.merge(parts, self._entry.bins)
-        self._entry.write(Series(name, name, kinds.OUTPUT, _TENSOR, alone=True), pooled, record)
+        series = Series(name, name, kinds.OUTPUT, _TENSOR, alone=True)
+        self._entry.write(series, pooled, pooled.histogram(self._entry.bins), record)
         if pooled.finite == pooled.size:
             return None
         return self._once(

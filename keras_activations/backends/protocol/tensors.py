@@ -9,15 +9,15 @@ import numpy as np
 from keras_activations.backends.protocol.array_ops import ArrayOps
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.team import Team
+from keras_activations.summaries.words import Words
 
 Tensor: TypeAlias = Any  # the frameworks' tensors have no type in common
-# (words, where this result begins) -> (the result, where the next begins)
-Unpack = Callable[[np.ndarray, int], tuple[Any, int]]
+Read = Callable[[Words], Any]  # takes the next result
 
 
 class Reduced(NamedTuple):
     words: Tensor  # a vector of int32, still on the device
-    unpack: Unpack
+    read: Read
 
 
 class Kernel(ABC):

@@ -20,6 +20,7 @@ class Kernels(NamedTuple):
     summarize: Callable[..., Any]
     start: Callable[..., Any]
     choose: Callable[..., Any]
+    grids: Callable[..., Any]
 
 
 class NotCompiled(Exception):
@@ -29,9 +30,10 @@ class NotCompiled(Exception):
 def compiled() -> Kernels:
     """However long that takes."""
     from keras_activations.summaries.fast.choose import choose
+    from keras_activations.summaries.fast.grids import grids
     from keras_activations.summaries.fast.summarize import start, summarize
 
-    return Kernels(summarize, start, choose)
+    return Kernels(summarize, start, choose, grids)
 
 
 class Loader:

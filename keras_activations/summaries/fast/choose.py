@@ -1,14 +1,18 @@
 """`buckets.choose`, compiled: in NumPy its many small steps outlast counting the values."""
 
 import inspect
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba import float64, int64, types, uint64
+from numba import float64, int64, uint64
 from numba.extending import overload
 
+from keras_activations.records import Histogram
 from keras_activations.summaries import buckets
-from keras_activations.summaries.fast.compiling import Array, kernel
+from keras_activations.summaries.fast.compiling import Array, end_to_end, kernel
+from keras_activations.summaries.grid import Spread
 
 
 def count_up_to(values: Array, limits: Array) -> Array:
@@ -86,11 +90,28 @@ def _compile_as(function: Any, body: Any) -> None:
 for name, function in inspect.getmembers(buckets, inspect.isfunction):
     _compile_as(function, _AS_LOOPS.get(name, function))
 
-_ENDS, _COUNTS = (types.Array(dtype, 1, "C", readonly=True) for dtype in (float64, int64))
+
+def choose(spreads: Sequence[Spread], bins: int) -> list[Histogram]:
+    grids, lows, highs = zip(*spreads, strict=True)
+    sizes = np.array([len(grid.counts) for grid in grids], np.int64)
+    cells = map(np.concatenate, zip(*grids, strict=True))
+    edges, counts, starts = _choose(*cells, sizes, np.array([lows, highs], np.float64), bins)
+    stretches = enumerate(itertools.pairwise(starts.tolist()))
+    return [Histogram(edges[a + at : b + at + 1], counts[a:b]) for at, (a, b) in stretches]
 
 
-@kernel(_ENDS, _ENDS, _COUNTS, float64, float64, int64)
-def choose(
-    lows: Array, highs: Array, counts: Array, low: float, high: float, bins: int
-) -> tuple[Array, Array]:
-    return buckets.choose(lows, highs, counts, low, high, bins)
+@kernel(float64[::1], float64[::1], int64[::1], int64[::1], float64[:, ::1], int64)
+def _choose(
+    lows: Array, highs: Array, counts: Array, sizes: Array, ranges: Array, bins: int
+) -> tuple[Array, Array, Array]:
+    """Of grids that lie end to end: edges and counts likewise, and where the counts begin."""
+    all_edges, all_counts = [np.empty(0)], [np.empty(0, np.int64)]
+    starts, stop = np.zeros(len(sizes) + 1, np.int64), 0
+    for at in range(len(sizes)):
+        own, stop = slice(stop, stop + sizes[at]), stop + sizes[at]
+        low, high = ranges[0, at], ranges[1, at]
+        edges, found = buckets.choose(lows[own], highs[own], counts[own], low, high, bins)
+        all_edges.append(edges)
+        all_counts.append(found)
+        starts[at + 1] = starts[at] + len(found)
+    return end_to_end(all_edges), end_to_end(all_counts), starts

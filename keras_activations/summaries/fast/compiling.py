@@ -73,3 +73,16 @@ def aligned(length: int, dtype: Any) -> Array:
     room = np.zeros(length + 16, dtype)
     start = (64 - int64(room.ctypes.data) % 64) % 64 // room.itemsize
     return room[start : start + length]
+
+
+@loop
+def end_to_end(arrays: list[Array]) -> Array:
+    length = 0
+    for array in arrays:
+        length += len(array)
+    joined, start = np.empty(length, arrays[0].dtype), 0
+    for array in arrays:
+        part, start = joined[start:], start + len(array)
+        for at in range(len(array)):
+            part[at] = array[at]
+    return joined

@@ -56,8 +56,9 @@ def add_table(table: Array, target: Array) -> None:
 
 
 @loop
-def to_grid(table: Array, low: int, high: int, shift: int) -> tuple[Array, Array, Array]:
-    wrap, first, last = len(table) - ZERO_COUNTERS - 1, low >> shift, high >> shift
+def to_grid(table: Array, first: int, last: int, shift: int) -> tuple[Array, Array, Array]:
+    """Of the cells from `first` to `last`."""
+    wrap = len(table) - ZERO_COUNTERS - 1
     found, used = np.empty(last - first + 1, np.int64), 0
     pairs = table.view(np.uint64)
     for start in range(first & -8, last + 1, 8):  # most lie between zero and the smallest value

@@ -116,7 +116,7 @@ def one_pass(
                     counting.move(counts[share], start, stop, own_shift, counts[0], shift)
                 elif share:
                     counting.add_table(counts[share], counts[0])
-        grid = counting.to_grid(counts[0], first, last, shift)
+        grid = counting.to_grid(counts[0], first >> shift, last >> shift, shift)
     row_totals = row_sums.totals(x, units, all_sums)
     low = math.nan if gave_up else low
     return low, high, grid, row_totals, by_unit[: units * of_units]

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from keras_activations.records import Histogram
 from keras_activations.summaries import cells, measures, reduce
 from keras_activations.summaries.fast import kernels
 from keras_activations.summaries.fast.one_pass import TAKE_SHARES
@@ -50,7 +49,7 @@ def start(rows: np.ndarray, needs: Needs, team: Team) -> Callable[[], Summary] |
     if not reduce.suits_a_kernel(rows, needs):
         return None
     shape = rows.shape
-    plan = _plan(shape, needs.parts, needs.bins, chooses=False)
+    plan = _plan(shape, needs.parts, needs.bins)
     returned = several(TAKE_SHARES, *_threads(rows, team), rows.ravel(), plan)
     if math.isnan(returned[0].item(0)):
         return None
@@ -67,7 +66,7 @@ def start(rows: np.ndarray, needs: Needs, team: Team) -> Callable[[], Summary] |
 def _in_one_call(tasks: Sequence[Task], team: Team) -> Iterator[Summary | None]:
     first, shapes = tasks[0][0], [(rows.shape, needs) for rows, needs in tasks]
     values = first.ravel() if len(tasks) == 1 else np.concatenate([x for x, _ in tasks], None)
-    plans = np.concatenate([_plan(shape, n.parts, n.bins, True) for shape, n in shapes])
+    plans = np.concatenate([_plan(shape, n.parts, n.bins) for shape, n in shapes])
     returned = several(TAKE_SHARES, *_threads(first, team), values, plans)
     for (rows, needs), summary in zip(tasks, _read(shapes, returned), strict=True):
         is_done = not math.isnan(summary.low)
@@ -82,29 +81,25 @@ def _threads(rows: np.ndarray, team: Team) -> tuple[int, int]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(shape: Shape, parts: frozenset[str], bins: int, chooses: bool) -> np.ndarray:
+def _plan(shape: Shape, parts: frozenset[str], bins: int) -> np.ndarray:
     table = cells.table_for("float32", bins)
     counting = (table.length, table.widest_shift, table.enough) if bins else (0, 0, 0)
     wanted = not parts.isdisjoint(measures.ROW_PARTS), "unit_activity" in parts
-    return np.array([[math.prod(shape), bins * chooses, shape[1], *counting, *wanted]], np.int64)
+    return np.array([[math.prod(shape), shape[1], *counting, *wanted]], np.int64)
 
 
 def _read(shapes: Sequence[tuple[Shape, Needs]], returned: Sequence[np.ndarray]) -> list[Summary]:
-    numbers, ends, tallies, edges, counts = returned
+    numbers, ends, tallies = returned
     found = []
-    cell = tally = edge = bucket = 0  # where the next tensor's stretches begin
+    cell = tally = 0  # where the next tensor's stretches begin
     for ((rows, units), needs), own in zip(shapes, numbers.tolist(), strict=True):
-        low, high, nonzero, used, buckets, mean, deviations, highs, norms, kurtoses, varied = own
+        low, high, nonzero, used, mean, deviations, highs, norms, kurtoses, varied = own
         totals: dict[str, Any] = {}
         summary = Summary(rows * units, rows * units, low, high, 0.0, 0.0, totals)
         if needs.bins:
             middle, stop, after = cell + int(used), cell + 2 * int(used), tally + int(used)
             summary.grid = Grid(ends[cell:middle], ends[middle:stop], tallies[tally:after])
             cell, tally = stop, after
-        if buckets:
-            stop, after = edge + int(buckets) + 1, bucket + int(buckets)
-            summary.chosen = needs.bins, Histogram(edges[edge:stop], counts[bucket:after])
-            edge, bucket = stop, after
         if not needs.parts.isdisjoint(measures.ROW_PARTS):
             summary.mean, summary.squared_deviations = mean, deviations
             totals["row_max"], totals["row_norm"], totals["row_kurtosis"] = highs, norms, kurtoses

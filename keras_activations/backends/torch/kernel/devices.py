@@ -17,6 +17,7 @@ from keras_activations.backends.torch.kernel.geometry import Tile, arrange, dens
 from keras_activations.summaries import trial
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.summary import Summary
+from keras_activations.summaries.words import Words
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # Counts and indices have 32 bits. Offsets into the tensor have 64.
@@ -121,7 +122,9 @@ def _try_count(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def _read(reduced: Reduced) -> Any:
-    return reduced.unpack(reduced.words.cpu().numpy(), 0)[0]
+    found = reduced.read(words := Words(reduced.words.cpu().numpy()))
+    words.finish()
+    return found
 
 
 KERNEL = TritonKernel()

@@ -18,30 +18,45 @@ _LEAST_TILES = 4  # for a program of the second kernel, which has a table to add
 _COUNTED_AT_ONCE = 2048
 
 
+class Plan:
+    """The two launches for tensors of one geometry, worked out once: Keras' steps are often
+    bound by Python, and not by the device."""
+
+    def __init__(self, device: torch.device, shape: Geometry, tile: Tile, needs: Needs) -> None:
+        layout, most = reading.Layout(needs, shape.units), _most_programs(device)
+        row_tiles = shape.outer * -(-shape.inner // tile.rows)
+        blocks, parts, shares = -(-shape.units // tile.units), min(row_tiles, most), 0
+        if layout.table or layout.unit_words:
+            shares = min(most // blocks, row_tiles // _LEAST_TILES)
+            shares = max(shares, -(-row_tiles // MOST_TILES_IN_A_JOB))
+        self._layout, self._size = layout, layout.words + parts * tiles.TOTAL_WORDS.value
+        self._programs = (parts,), (max(min(blocks * shares, most), 1),)
+        self._options = tiles.options(tile.rows * tile.units)
+
+        in_vectors = [n // tile.vector for n in (shape.units, shape.outer_stride, shape.stride)]
+        shared = shape.outer, shape.inner, *in_vectors, shape.repeats
+        shared += layout.unit_words, layout.words
+        counts_extremes = int(bool(needs.saturation) or "float16_range" in needs.parts)
+        below, above = map(float, needs.saturation or (-math.inf, math.inf))
+        self._of_rows = *shared, counts_extremes, below, above, *tile
+        table = layout.table
+        cells = (table.length, table.widest_shift, table.enough) if table else (0, 0, 0)
+        self._of_units = *shared, parts, shares, *cells, *tile, "unit_range" in needs.parts
+
+    def run(self, x: torch.Tensor, mask: torch.Tensor | None) -> Reduced:
+        buffer = torch.empty(self._size, dtype=torch.int32, device=x.device)
+        by_rows[self._programs[0]](x, mask, buffer, *self._of_rows, **self._options)
+        by_units[self._programs[1]](x, mask, buffer, *self._of_units, **self._options)
+        return Reduced(buffer[: self._layout.words], self._layout.read)
+
+
+_plan = functools.lru_cache(4096)(Plan)
+
+
 def summarize(
     x: torch.Tensor, mask: torch.Tensor | None, shape: Geometry, tile: Tile, needs: Needs
 ) -> Reduced:
-    layout, most = reading.layout_for(needs, shape.units), _most_programs(x.device)
-    row_tiles, blocks = shape.outer * -(-shape.inner // tile.rows), -(-shape.units // tile.units)
-    parts, shares = min(row_tiles, most), 0
-    if layout.table or layout.unit_words:
-        shares = min(most // blocks, row_tiles // _LEAST_TILES)
-        shares = max(shares, -(-row_tiles // MOST_TILES_IN_A_JOB))
-    size = layout.words + parts * tiles.TOTAL_WORDS.value
-    buffer = torch.empty(size, dtype=torch.int32, device=x.device)
-
-    in_vectors = [n // tile.vector for n in (shape.units, shape.outer_stride, shape.stride)]
-    shared = x, mask, buffer, shape.outer, shape.inner, *in_vectors, shape.repeats
-    shared += layout.unit_words, layout.words
-    options = tiles.options(tile.rows * tile.units)
-    counts_extremes = int(bool(needs.saturation) or "float16_range" in needs.parts)
-    below, above = map(float, needs.saturation or (-math.inf, math.inf))
-    by_rows[(parts,)](*shared, counts_extremes, below, above, *tile, **options)
-    table = layout.table
-    cells = (table.length, table.widest_shift, table.enough) if table else (0, 0, 0)
-    programs, ranges = max(min(blocks * shares, most), 1), "unit_range" in needs.parts
-    by_units[(programs,)](*shared, parts, shares, *cells, *tile, ranges, **options)
-    return Reduced(buffer[: layout.words], layout.read)
+    return _plan(x.device, shape, tile, needs).run(x, mask)
 
 
 def count(x: torch.Tensor) -> Reduced:

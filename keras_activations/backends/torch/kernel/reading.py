@@ -1,7 +1,7 @@
 """The kernels' words, read back on the host."""
 
-import functools
-from typing import Any, NamedTuple
+import operator
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from keras_activations.backends.torch.kernel import tiles
 from keras_activations.summaries import cells, counting
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.summary import Summary
+from keras_activations.summaries.words import FLOAT64, INT32, UINT32, Words
 
 # Each part's single numbers: their name, type and place.
 _TOTALS: dict[str, list[tuple[str, type, Any]]] = {
@@ -30,66 +31,62 @@ _UNIT_WORDS = {
     "unit_range": tiles.UNIT_WORDS.value,
 }
 PARTS = frozenset({"moments", *_TOTALS, *_UNIT_WORDS})
+_OF_EVERY_TENSOR = operator.itemgetter(
+    *(at.value for at in (tiles.FINITE, tiles.KEPT_ROWS, tiles.LOW, tiles.HIGH, tiles.SHIFT))
+)
+_MOMENTS = operator.itemgetter(tiles.MEAN.value, tiles.SQUARED_DEVIATIONS.value)
+_NUMBERS = tiles.TOTAL_WORDS.value // 2
 
 
-class Layout(NamedTuple):
-    needs: Needs
-    units: int
-    unit_words: int
-    table: cells.Table | None
-    words: int
+class Layout:
+    """Of the words that the kernels give for these needs and so many units."""
 
-    def read(self, words: np.ndarray, start: int) -> tuple[Summary, int]:
-        units_at = start + tiles.TOTAL_WORDS.value
-        table_at = units_at + self.unit_words * self.units
-        numbers = words[start:units_at].view(np.float64).tolist()
-        finite, rows, low, high, shift = (
-            int(numbers[at.value])
-            for at in (tiles.FINITE, tiles.KEPT_ROWS, tiles.LOW, tiles.HIGH, tiles.SHIFT)
-        )
-        summary = Summary(rows * self.units, finite)
-        summary.low, summary.high = _values(np.array([low, high])).tolist()
-        if "moments" in self.needs.parts:
-            summary.mean = numbers[tiles.MEAN.value]
-            summary.squared_deviations = numbers[tiles.SQUARED_DEVIATIONS.value]
-        for part in self.needs.parts:
-            for name, kind, at in _TOTALS.get(part, ()):
-                summary.totals[name] = kind(numbers[at.value])
-        if self.needs.saturation:
-            summary.totals["saturated"] = int(numbers[tiles.SATURATED.value])
-        summary.totals |= self._of_units(words[units_at:table_at].reshape(-1, self.units))
-        if self.table and finite:
-            table = words[table_at : table_at + self.table.length].view(np.uint32)
-            ends = low >> shift, high >> shift
-            summary.grid = counting.grid_of(table, self.table, shift, *ends, finite)
-        return summary, start + self.words
+    def __init__(self, needs: Needs, units: int) -> None:
+        self._parts, self._units = needs.parts, units
+        self._counts = counting.layout_for("float32", needs.bins, False) if needs.bins else None
+        self.table = self._counts and self._counts.table
+        self.unit_words = max((_UNIT_WORDS.get(part, 0) for part in needs.parts), default=0)
+        used = tiles.TOTAL_WORDS.value + self.unit_words * units
+        used += self.table.length if self.table else 0
+        self._padding = used % 2  # float64 comes after them
+        self.words = used + self._padding
+        totals = [total for part in needs.parts for total in _TOTALS.get(part, ())]
+        totals += [("saturated", int, tiles.SATURATED)] * bool(needs.saturation)
+        self._totals = list({name: (name, kind, at.value) for name, kind, at in totals}.values())
 
-    def _of_units(self, words: np.ndarray) -> dict[str, Any]:
+    def read(self, words: Words) -> Summary:
+        numbers = words.take(_NUMBERS, FLOAT64).tolist()
+        finite, rows, low, high, shift = map(int, _OF_EVERY_TENSOR(numbers))
+        ends = cells.float32_value(low), cells.float32_value(high)
+        summary = Summary(rows * self._units, finite, *ends)
+        if "moments" in self._parts:
+            summary.mean, summary.squared_deviations = _MOMENTS(numbers)
+        for name, kind, at in self._totals:
+            summary.totals[name] = kind(numbers[at])
+        if self.unit_words:
+            of_units = words.take(self.unit_words * self._units, INT32)
+            self._add_units(of_units.reshape(-1, self._units), summary.totals)
+        if self._counts:
+            words.take_grid(summary, self._counts, False, shift, low >> shift, high >> shift)
+        words.at += self._padding
+        return summary
+
+    def _add_units(self, words: np.ndarray, totals: dict[str, Any]) -> None:
         """Copies, so that the step's pinned memory can be used again."""
-        totals: dict[str, Any] = {}
-        if "unit_activity" in self.needs.parts:
+        if "unit_activity" in self._parts:
             totals["unit_nonzero"] = nonzero = words[tiles.UNIT_NONZERO.value].astype(np.int64)
             totals["nonzero"] = int(nonzero.sum())
-        if "unit_magnitude" in self.needs.parts:
+        if "unit_magnitude" in self._parts:
             magnitude = words[tiles.UNIT_MAGNITUDE.value : tiles.UNIT_RANGE.value]
             totals["unit_magnitude"] = magnitude.flatten().view(np.float64)
             totals["unit_finite"] = words[tiles.UNIT_FINITE.value].astype(np.int64)
-        if "unit_range" in self.needs.parts:
+        if "unit_range" in self._parts:
             high, negated_low = words[tiles.UNIT_RANGE.value :].astype(np.int64)
             totals["unit_low"], totals["unit_high"] = _values(-negated_low), _values(high)
-        return totals
 
 
-@functools.lru_cache(4096)
-def layout_for(needs: Needs, units: int) -> Layout:
-    unit_words = max((_UNIT_WORDS.get(part, 0) for part in needs.parts), default=0)
-    table = cells.table_for("float32", needs.bins) if needs.bins else None
-    words = tiles.TOTAL_WORDS.value + unit_words * units + (table.length if table else 0)
-    return Layout(needs, units, unit_words, table, words + words % 2)  # float64 comes after them
-
-
-def read_count(programs: int, words: np.ndarray, start: int) -> tuple[int, int]:
-    return int(words[start : start + programs].view(np.uint32).sum()), start + programs
+def read_count(programs: int, words: Words) -> int:
+    return int(words.take(programs, UINT32).sum())
 
 
 def _values(keys: np.ndarray) -> np.ndarray:
