@@ -31,6 +31,10 @@ class Compiler(ABC):
         """One operation for all the arrays. Each has its own of "sum", "min" and "max"."""
 
     @abstractmethod
+    def barrier(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        """The same arrays, of whose past the compiler then knows nothing."""
+
+    @abstractmethod
     def part(self, vector: Any, start: Any, count: Any) -> Any:
         """`vector[start : start + count]`, where `start` is not known while compiling."""
 
@@ -52,12 +56,22 @@ class Compiler(ABC):
     ) -> tuple[list[Any], Fact]:
         """`function(self, arrays, *settings)`, without tracing it again for the same shapes."""
 
+    def apart(self, *arrays: Any) -> Sequence[Any]:
+        """For a pass that is to share nothing with earlier code, and to wait for all the arrays.
+
+        A GPU's compiler stores whatever two passes have in common, such as a float32 copy.
+        """
+        return arrays if self.on_cpu else self.barrier(arrays)
+
     def in_one_pass(self, arrays: Sequence[Any], hows: Sequence[str], axis: int) -> Sequence[Any]:
         """Reduces arrays of one shape in one pass, which works them out without storing them."""
         if self.on_cpu and len(arrays) == 1:  # alone, it would be stored for a library routine
             return [self.ops.xp.maximum(*self.in_one_pass([*arrays] * 2, [*hows] * 2, axis))]
+        down_columns = axis == 0 and len(arrays[0].shape) == 2
+        if down_columns and not self.on_cpu:  # as one, they would be stored; XLA joins what it can
+            return [self.reduce([x], [how], 0)[0] for x, how in zip(arrays, hows, strict=True)]
         # A CPU adds one term after another: that is slow down a column, and drifts in a long sum.
-        if self.on_cpu and axis == 0 and len(arrays[0].shape) == 2:
+        if down_columns:
             arrays = self._in_groups(arrays, hows, axis, _ROWS_IN_A_GROUP, 2 * _ROWS_IN_A_GROUP)
         if self.on_cpu:
             arrays = self._in_groups(arrays, hows, axis, _TERMS_IN_A_GROUP, _LONGEST_SUM)
@@ -86,12 +100,13 @@ class Compiler(ABC):
         """How often each of `range(length)` is the counter of a value that counts."""
         if self.on_cpu:
             return self._in_blocks(index_of, x, kept_rows, length)
+        # Or all tensors would copy one table of zeros, long before they need it.
+        x, zero = self.apart(x, self.ops.full(1, 0))
         index, counted = index_of(x)
-        return self.in_copies(
-            index, counted if kept_rows is None else counted & kept_rows[:, None], length
-        )
+        counted = counted if kept_rows is None else counted & kept_rows[:, None]
+        return self.in_copies(index, counted, length, zero)
 
-    def in_copies(self, index: Any, counted: Any, length: int) -> Any:
+    def in_copies(self, index: Any, counted: Any, length: int, zero: Any) -> Any:
         """Neighbours count in different tables, as a GPU's threads queue up for one counter."""
         ops, (rows, units), copies = self.ops, self.ops.shape(index), _MOST_COPIES
         if None not in tuple(index.shape):
@@ -99,7 +114,7 @@ class Compiler(ABC):
             copies = min(1 << max(room.bit_length() - 1, 0), copies)
         copy = (ops.arange(rows, index)[:, None] + ops.arange(units, index)) & (copies - 1)
         index = ops.xp.where(counted, index + copy * length, copies * length)
-        counts = self.add_ones(ops.full(copies * length, 0), index)
+        counts = self.add_ones(ops.full(copies * length, 0) + zero, index)
         return ops.sum(ops.reshape(counts, (copies, length)), 0)
 
     def _in_blocks(self, index_of: Index, x: Any, kept_rows: Any, length: int) -> Any:

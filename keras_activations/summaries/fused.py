@@ -35,6 +35,7 @@ class _Survey(NamedTuple):
 
 class FusedRows(Rows):
     def __init__(self, compiler: Compiler, x: Any, kept_rows: Any) -> None:
+        [x] = compiler.apart(x)  # from the model, which may hand over digits that it then drops
         super().__init__(compiler.ops, x, kept_rows, False)
         self.compiler, self.given = compiler, x
         self._factor = 1 / (2 * (x.shape[1] or _LONGEST_ROW))
@@ -52,7 +53,9 @@ class FusedRows(Rows):
 
     @cached_property
     def usable(self) -> Any:
-        return self.kept(self.is_finite(self.keys))
+        # With any more work for each value, a GPU's compiler would store the results.
+        on_cpu = self.compiler.on_cpu
+        return self.kept(self.is_finite(self.keys) if on_cpu else self.xp.isfinite(self.x))
 
     @property
     def _key_of_infinity(self) -> int:
@@ -132,15 +135,26 @@ class FusedRows(Rows):
         (low, high), length = self.row_range, self.divisor(self.row_count)
         origin = self._near_mean(self._of_rows.share, self.row_count, self.row_range)
         exponent = self.floor_log2(self.xp.maximum(high, -low))
-        scale = self.ops.power_of_two(-exponent)
-        d = self.only_usable(self.x * scale[:, None] - (origin * scale)[:, None])
-        square = d * d
-        powers = [d, square, square * d, square * square]
+        powers = self._powers(origin, self.ops.power_of_two(-exponent))
         s1, s2, s3, s4 = self.compiler.in_one_pass(powers, ["sum"] * 4, 1)
         offset = s1 / length
         second = s2 - offset * s1
         fourth = s4 - offset * (4 * s3 - offset * (6 * s2 - 3 * offset * s1))
         return self.scaled_moments(exponent, origin, offset, second, fourth)
+
+    def _powers(self, origin: Any, scale: Any) -> list[Any]:
+        """The first four, of each value's scaled distance to its row's origin."""
+
+        def distances(x: Any, scale: Any, start: Any) -> Any:
+            return self.ops.cast(x, self.dtype) * scale[:, None] - start[:, None]
+
+        if self.compiler.on_cpu:
+            a = b = c = d = self.only_usable(distances(self.x, scale, origin * scale))
+        else:  # each power works them out for itself, or they would be stored
+            x, *of_rows = self.compiler.apart(self.given, *[scale, origin * scale] * 4)
+            each = [distances(x, *of_rows[at : at + 2]) for at in range(0, 8, 2)]
+            a, b, c, d = (self.where(self.kept(self.xp.isfinite(own)), own, 0) for own in each)
+        return [a, b * b, c * c * c, (d * d) * (d * d)]
 
     def extremes(self, axis: int | None) -> tuple[Any, Any]:
         low, high = self._for_extremes()

@@ -19,11 +19,18 @@ from keras_activations.summaries.fused import FusedRows
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.reduce import Packing
 
-_VALUES_FOR_OWN_KERNELS = 1 << 22
-# These bound the memory that waits for a stack to fill, and that its tables take.
-_VALUES_IN_A_STACK, _MOST_TABLES = 1 << 24, 64
+# A stack is a copy, so it holds a small share of the step's values, within these bounds.
+_SHARE_IN_A_STACK, _SMALLEST_STACK, _LARGEST_STACK = 1 / 16, 1 << 24, 1 << 26
+_FEWEST_IN_A_STACK = 4  # larger tensors take longer to copy than to launch kernels for
+_MOST_TABLES = 64  # bounds their memory
 
 Name = TypeVar("Name")
+
+
+class _Member(NamedTuple):
+    name: Any
+    needs: Needs
+    arrays: list[Any]  # its rows, and perhaps which of them count
 
 
 class _Reduced(NamedTuple):
@@ -44,22 +51,28 @@ def suits(ops: ArrayOps, x: Any) -> bool:
 class Together(Generic[Name]):
     def __init__(self, compiler: Compiler, thinned: bool) -> None:
         self._compiler, self._ops, self._thinned = compiler, compiler.ops, thinned
-        self._waiting: dict[Hashable, list[tuple[Name, Needs, list[Any]]]] = {}
+        self._waiting: dict[Hashable, list[_Member]] = {}
         self._reduced: list[_Reduced] = []
+        self._values = 0
 
     def add(self, name: Name, x: Any, kept_rows: Any, needs: Needs) -> None:
-        arrays = [x] if kept_rows is None else [x, kept_rows]
-        if not reduce.has_at_most(x.shape, _VALUES_FOR_OWN_KERNELS):
-            return self._reduce([(name, needs, arrays)])
+        member = _Member(name, needs, [x] if kept_rows is None else [x, kept_rows])
+        self._values += math.prod(size or 0 for size in x.shape)
+        if not reduce.has_at_most(x.shape, _LARGEST_STACK // _FEWEST_IN_A_STACK):
+            return self._reduce([member])
         # Rectifiers differ from their neighbours in this part alone, which the others can bear.
         alike = replace(needs, parts=needs.parts - {"unit_activity"})
-        likeness = self._ops.dtype(x), alike, *(tuple(array.shape) for array in arrays)
-        self._waiting.setdefault(likeness, []).append((name, needs, arrays))
+        likeness = self._ops.dtype(x), alike, *(tuple(array.shape) for array in member.arrays)
+        self._waiting.setdefault(likeness, []).append(member)
 
     def finish(self) -> Iterator[tuple[list[Name], Any, Packing]]:
         """Names, and a vector that holds their summaries end to end."""
+        room = min(max(int(self._values * _SHARE_IN_A_STACK), _SMALLEST_STACK), _LARGEST_STACK)
         for alike in self._waiting.values():
-            fitting = min(_VALUES_IN_A_STACK // math.prod(alike[0][2][0].shape), _MOST_TABLES)
+            fitting = min(room // math.prod(alike[0].arrays[0].shape), _MOST_TABLES)
+            fitting = fitting if fitting >= _FEWEST_IN_A_STACK else 1
+            if len(alike) > fitting:  # then few stacks need a pass for the rectifiers
+                alike.sort(key=lambda member: "unit_activity" in member.needs.parts)
             for start in range(0, len(alike), fitting):
                 self._reduce(alike[start : start + fitting])
         for layout, group in self._by_layout():
@@ -69,7 +82,7 @@ class Together(Generic[Name]):
                     words = self._ops.xp.concatenate([words, grid], 1)
                 yield names, self._ops.reshape(words, (-1,)), packing
 
-    def _reduce(self, alike: Sequence[tuple[Name, Needs, list[Any]]]) -> None:
+    def _reduce(self, alike: Sequence[_Member]) -> None:
         names, needs, tensors = zip(*alike, strict=True)
         of_all = functools.reduce(operator.or_, needs)
         found, packing = self._compiler.traced_once(_of_stack, tensors, of_all, self._thinned)

@@ -90,6 +90,11 @@ def jit(function, shape=None):
     return tf.function(function, specs, autograph=False, jit_compile=True)
 
 
+def stack_only(values, monkeypatch):
+    """Tensors of up to that many values, four or more at a time."""
+    monkeypatch.setattr(together, "_LARGEST_STACK", 4 * values)
+
+
 @pytest.fixture
 def accelerator(monkeypatch):
     monkeypatch.setattr(type(tensors), "on_cpu", lambda self: False)
@@ -123,7 +128,7 @@ def test_tensors_that_are_summarized_together_keep_their_own_values(on_cpu, monk
     monkeypatch.setattr(type(tensors), "on_cpu", lambda self: on_cpu)
     hard, mask = list(hard_tensors().values()), np.arange(37) % 11 != 3
     monkeypatch.setattr(together, "_MOST_TABLES", len(hard) // 2)
-    monkeypatch.setattr(together, "_VALUES_FOR_OWN_KERNELS", hard[0].size)
+    stack_only(hard[0].size, monkeypatch)
     arrays = [(x, np.roll(mask, at)) for at, x in enumerate(hard)]
     arrays.insert(3, (np.tile(hard[0], (2, 1)), None))
     needs = [EVERYTHING] * len(arrays) + [Needs(bins=8), Needs(), MONITOR | Needs(bins=8)]
@@ -135,11 +140,30 @@ def test_tensors_that_are_summarized_together_keep_their_own_values(on_cpu, monk
 
 
 def test_a_step_thins_its_tables_once_and_counts_its_small_tensors_once(accelerator, monkeypatch):
-    monkeypatch.setattr(together, "_VALUES_FOR_OWN_KERNELS", 100)
+    stack_only(100, monkeypatch)
     small, large = ([(keras.ops.zeros((rows, 10)), None)] * 3 for rows in (10, 11))
     step = Step([MONITOR, Needs(MONITOR.parts - {"unit_activity"}, 64)] * 3)
     assert step.count('custom_call_target="TopK"', small + large) == 1
     assert [len(names) for names in step.names] == [1, 1, 1, 3]
+
+
+@only_on("jax")
+@pytest.mark.parametrize(
+    "values, tensors, stacks",
+    [
+        (1 << 22, 6, [4, 2]),
+        (1 << 23, 5, [1] * 5),  # two would save too little
+        (1 << 23, 64, [4] * 16),  # a sixteenth of the step
+        (1 << 23, 160, [8] * 20),
+        (1 << 25, 3, [1] * 3),
+    ],
+)
+def test_a_stack_is_a_small_share_of_the_step(values, tensors, stacks, accelerator):
+    import jax
+
+    step, x = Step([Needs()] * tensors), jax.ShapeDtypeStruct((values // 64, 64), "float32")
+    step.function.trace([(x, None)] * tensors)
+    assert [len(names) for names in step.names] == stacks
 
 
 @pytest.mark.parametrize("shape", [(300_007, 1), (3, 50_257)])
@@ -203,7 +227,7 @@ def test_tensors_of_one_shape_share_their_traced_code(monkeypatch):
 
     Compiled(MONITOR, before=with_two_more).hlo(x := keras.ops.zeros((13, 17)))
     assert len(tallies) == 1
-    monkeypatch.setattr(together, "_VALUES_FOR_OWN_KERNELS", 0)
+    stack_only(0, monkeypatch)
     Step([MONITOR] * 3)([(x, None)] * 3)
     assert len(tallies) == 2
 

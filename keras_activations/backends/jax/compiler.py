@@ -30,6 +30,9 @@ class Compiler(compiler.Compiler):
         starts = [compiler.neutral(how, x.dtype.name) for how, x in zip(hows, arrays, strict=True)]
         return list(lax.reduce(list(arrays), starts, combine, (axis,)))
 
+    def barrier(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        return list(lax.optimization_barrier(list(arrays)))
+
     def part(self, vector: Any, start: Any, count: Any) -> Any:
         return lax.dynamic_slice_in_dim(vector, start, count, allow_negative_indices=False)
 
@@ -58,15 +61,15 @@ class Compiler(compiler.Compiler):
         found, static = _traced(function, self, settings, arrays)
         return found, static.fact
 
-    def in_copies(self, index: Any, counted: Any, length: int) -> Any:
+    def in_copies(self, index: Any, counted: Any, length: int, zero: Any) -> Any:
         if self.on_tpu:
             return _by_product(jnp.where(counted, index, -1), length)
         in_copies = super().in_copies
         if self.devices == 1 or len(index) % self.devices:
-            return in_copies(index, counted, length)
+            return in_copies(index, counted, length, zero)
         # Each device adds up its own copies, or all of them would travel.
         shares = (x.reshape(self.devices, -1, x.shape[1]) for x in (index, counted))
-        counts = jax.vmap(lambda own, flags: in_copies(own, flags, length))(*shares)
+        counts = jax.vmap(lambda own, flags: in_copies(own, flags, length, zero))(*shares)
         return counts.sum(0, dtype=counts.dtype)
 
 

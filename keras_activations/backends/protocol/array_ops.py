@@ -71,7 +71,7 @@ class ArrayOps(array_ops.ArrayOps, ABC):
         return function(False)
 
     def count_nonfinite(self, x: Any) -> Any:
-        """A vector of int32 words, for `reduce.unpack_count`."""
+        """A vector of int32 words, for `reduce.read_count`."""
 
         def count(is_finite: bool) -> Any:
             if is_finite:

@@ -19,6 +19,9 @@ class Compiler(compiler.Compiler):
         reducer = _reducer(tuple(hows), tuple(x.dtype for x in arrays))
         return list(_xla().variadic_reduce(list(arrays), starts, [axis], reducer))
 
+    def barrier(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        return list(_xla().optimization_barrier(*arrays))
+
     def part(self, vector: Any, start: Any, count: Any) -> Any:
         part = tf.slice(vector, [start], [self.ops.constant(count, start)])
         part.set_shape([None if tf.is_tensor(count) else count])
