@@ -7,12 +7,16 @@ BACKENDS := tensorflow jax torch
 oldest = $(1)==$(shell sed -n 's/^OLDEST.*"$(1)": "\([^"]*\)".*/\1/p' keras_activations/backends/versions.py)
 # keras-hub 0.32 imports private names that Keras 3.16 has moved.
 HUB := keras==3.15.1 keras-hub==0.32.0
+# JAX with XLA's compiler for GPUs, which needs no GPU and none of CUDA's libraries.
+GPU_COMPILER := KERAS_BACKEND=jax JAX_PLATFORMS=cpu PYTHONPATH=$(abspath $(VENV)-cuda) \
+	XLA_FLAGS=--xla_gpu_cuda_data_dir=$(abspath $(VENV)-cuda)/nvidia/cuda_nvcc
 PYTEST := $(BIN)/python -m pytest -q
 # Python compiles the modules that we import, once; pip would spend minutes on all of them.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test kernels lint quick test-core test-system test-kernel test-oldest test-hub \
-	test-without-tensorflow benchmark benchmark-diagnosis benchmark-gpu benchmark-report \
+	test-gpu-compiler test-without-tensorflow benchmark benchmark-diagnosis benchmark-gpu \
+	benchmark-gpu-compiler benchmark-report \
 	$(foreach suite,test test-oldest test-hub,$(BACKENDS:%=$(suite)-%))
 
 demo: $(VENV)/.demo
@@ -20,7 +24,8 @@ demo: $(VENV)/.demo
 
 # Two at a time, the longest first. The suites wait for the kernels, or each would compile them.
 test: $(VENV)/.dev
-	$(MAKE) --no-print-directory -k -j2 -Otarget lint test-system $(BACKENDS:%=test-%) test-core test-kernel
+	$(MAKE) --no-print-directory -k -j2 -Otarget lint test-system $(BACKENDS:%=test-%) test-core \
+		test-kernel $(if $(filter Linux,$(shell uname)),test-gpu-compiler)
 
 kernels: $(VENV)/.dev
 	$(BIN)/python -m keras_activations.summaries.fast
@@ -44,6 +49,9 @@ test-core test-system: test-%: kernels
 TRITON_INTERPRET ?= 1
 test-kernel: kernels
 	KERAS_BACKEND=torch TRITON_INTERPRET=$(TRITON_INTERPRET) $(PYTEST) tests/kernel
+
+test-gpu-compiler: kernels $(VENV)-cuda/.installed
+	$(GPU_COMPILER) $(PYTEST) tests/gpu_compiler
 
 test-oldest:
 	$(MAKE) --no-print-directory -k -j2 -Otarget $(BACKENDS:%=test-oldest-%)
@@ -80,6 +88,9 @@ benchmark-diagnosis: $(VENV)/.dev
 benchmark-gpu: $(VENV)/.dev
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
+benchmark-gpu-compiler: $(VENV)-cuda/.installed
+	$(GPU_COMPILER) $(BIN)/python benchmarks/gpu_compiler.py $(ARGS)
+
 benchmark-report: $(VENV)/.dev
 	$(BIN)/python benchmarks/report.py $(ARGS)
 
@@ -101,4 +112,12 @@ $(VENV)-hub/.installed: Makefile | $(VENV)/.dev
 	rm -rf $(@D)
 	$(BIN)/pip install -qq --no-compile --target $(@D) --no-deps $(HUB)
 	$(BIN)/pip install -qq --no-compile --target $(@D) huggingface_hub regex safetensors sentencepiece tokenizers
+	touch $@
+
+# Kept out of $(VENV), where JAX would look for a GPU at every start.
+$(VENV)-cuda/.installed: $(VENV)/.dev
+	rm -rf $(@D)
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+	$(BIN)/pip install -qq --no-compile --target $(@D) --no-deps \
+		jax-cuda12-pjrt==$$version jax-cuda12-plugin==$$version nvidia-cuda-nvcc-cu12
 	touch $@

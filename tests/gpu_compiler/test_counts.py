@@ -1,0 +1,76 @@
+"""Summaries as XLA compiles them for an H100. Run `make test-gpu-compiler`."""
+
+import math
+import runpy
+from pathlib import Path
+
+import jax
+import pytest
+
+from keras_activations.backends.current import tensors
+from keras_activations.backends.jax.compiler import Compiler
+from keras_activations.summaries import reduce
+from keras_activations.summaries.needs import Needs
+from keras_activations.summaries.statistics import DEFAULT_STATISTICS, STATISTICS, needs_of
+from keras_activations.summaries.together import Together
+from keras_activations.summaries.trial import EVERYTHING
+
+pytest.importorskip("jax_cuda12_plugin")
+
+H100 = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "h100.py"))
+MONITOR = needs_of(STATISTICS[name] for name in (*DEFAULT_STATISTICS, "dead_fraction"))
+MONITOR |= Needs(bins=64)
+FEATURE_MAP, TOKENS = (64, 56, 56, 64), (8, 1024, 768)
+
+
+def counts(function, *arguments):
+    return H100["counts"](H100["compiled"](H100["lowered"](jax.jit(function), *arguments)))
+
+
+def counts_of_step(arrays, needs, mask=None):
+    def words(arrays, mask):
+        step = Together(Compiler(tensors, on_cpu=False), thinned=True)
+        for at, x in enumerate(arrays):
+            step.add(at, *reduce.as_rows(tensors, x, -1, mask), needs)
+        return [vector for _, vector, _ in step.finish()]
+
+    return counts(words, arrays, mask)
+
+
+def size(x):
+    return math.prod(x.shape) * x.dtype.itemsize
+
+
+def test_what_is_counted():
+    x = jax.ShapeDtypeStruct((1000, 1000), "bfloat16")
+    found = counts(lambda x: jax.lax.optimization_barrier(x.astype("float32") * 3).sum(1), x)
+    assert found.kernels == 2
+    assert found.moved == (2 + 4 + 4) * 1000**2 + 4000
+    assert found.temporary == pytest.approx(4 * 1000**2, 0.01)
+
+
+@pytest.mark.parametrize(
+    "shape, dtype, needs, masked, passes",
+    [
+        (FEATURE_MAP, "bfloat16", MONITOR, False, 6),
+        (FEATURE_MAP, "float32", MONITOR, False, 5),
+        (FEATURE_MAP, "bfloat16", EVERYTHING, False, 9),
+        (TOKENS, "float16", MONITOR, True, 5),
+    ],
+)
+def test_no_copy_of_a_large_tensor_is_stored(shape, dtype, needs, masked, passes):
+    x = jax.ShapeDtypeStruct(shape, dtype)
+    found = counts_of_step([x], needs, jax.ShapeDtypeStruct(shape[:-1], bool) if masked else None)
+    assert found.temporary < size(x) / 2
+    assert found.moved < passes * size(x)
+    assert found.kernels <= 40
+
+
+def test_small_tensors_share_their_kernels():
+    assert counts_of_step([jax.ShapeDtypeStruct((128, 512), "float32")] * 20, MONITOR).kernels <= 40
+
+
+def test_the_nan_guard_reads_a_tensor_once(monkeypatch):
+    monkeypatch.setattr(type(tensors), "on_cpu", lambda self: False)
+    found = counts(tensors.count_nonfinite, x := jax.ShapeDtypeStruct(FEATURE_MAP, "bfloat16"))
+    assert found.moved < 1.01 * size(x)
