@@ -13,11 +13,13 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from reference import assert_statistics, hard_tensors
 from tensorboard.plugins.distribution.compressor import compress_histogram
 
-from keras_activations.summaries import blocks, fast, host, reduce, team
+from keras_activations.summaries import blocks, cells, fast, host, reduce, team
+from keras_activations.summaries.array_ops import ArrayOps
 from keras_activations.summaries.fast import summarize
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.statistics import STATISTICS, needs_of
-from keras_activations.summaries.summary import merge
+from keras_activations.summaries.summary import histograms, merge
+from keras_activations.summaries.words import Words
 
 EVERYTHING = needs_of(STATISTICS.values()) | Needs(bins=64)
 DISTRIBUTIONS = distributions()
@@ -165,6 +167,32 @@ def test_small_tensors_with_different_needs_do_not_mix():
             assert len(summary.histogram(4).counts) <= 4
         if own.parts:
             assert_statistics(found(summary), tensor)
+
+
+@pytest.mark.parametrize("route", ["kernel", "general", "thinned"], indirect=True)
+def test_a_steps_summaries_are_read_together_and_keep_their_own_counts():
+    odd = [np.full((3, 2), value, "float32") for value in (np.nan, 7, 0)]
+    parts = [*hard_tensors().values(), *odd, hard_tensors()["normal"].astype(float), *odd[::-1]]
+    with np.errstate(all="ignore"):
+        packed = [
+            reduce.reduce(ArrayOps(), x, None, Needs(bins=(64, 200)[at % 3 == 0]))
+            for at, x in enumerate(parts)
+        ]
+    words = Words(vector := np.concatenate([own for own, _ in packed]))
+    summaries = [reduce.reader(packing)(words) for _, packing in packed]
+    words.finish()
+    assert words.at == len(vector)
+    for histogram, summary, values in zip(histograms(summaries, 64), summaries, parts, strict=True):
+        assert_exact(summary, values, 64)
+        alone = summary.histogram(64)
+        np.testing.assert_equal(histogram and vars(histogram), alone and vars(alone))
+
+
+@pytest.mark.parametrize("route", ["kernel"], indirect=True)
+def test_a_key_gives_its_float32():
+    values = np.array([0, 1e-45, 1e-39, 2**-126, 0.1, 1, 3e38, np.inf], "float32")
+    for value, key in zip(values.tolist(), values.view("int32").tolist(), strict=True):
+        assert (cells.float32_value(key), cells.float32_value(-key)) == (value, -value)
 
 
 def test_a_histogram_holds_on_to_no_more_than_buckets():

@@ -9,8 +9,8 @@ from reference import assert_statistics, hard_tensors
 from keras_activations.backends.current import tensors
 from keras_activations.summaries import reduce
 from keras_activations.summaries.needs import Needs
-from keras_activations.summaries.words import Words
 from keras_activations.summaries.statistics import STATISTICS, needs_of
+from keras_activations.summaries.words import Words
 
 EVERYTHING = needs_of(STATISTICS.values()) | Needs(bins=64)
 SHAPES = [(2**16, 2**15 + 1), (64, 1024, 50257), (2**32 + 5,)]
