@@ -229,10 +229,16 @@ def reader(packing: Packing) -> Callable[[Words], Summary]:
     return read
 
 
-def pack_count(ops: ArrayOps, counts: Sequence[Any]) -> Any:
-    """The sum of some counts as two words, without an integer that is wider than they are."""
-    low = sum(count % _COUNT_SPLIT for count in counts)
-    high = sum(count // _COUNT_SPLIT for count in counts)
+def pack_count(ops: ArrayOps, counts: Sequence[Any], is_small: bool = False) -> Any:
+    """The sum of some counts as two words, without an integer that is wider than they are.
+
+    `is_small`: there is one count, which fits a word. To split it would take two more kernels.
+    """
+    if is_small:
+        low, high = counts[0], counts[0] * 0
+    else:
+        low = sum(count % _COUNT_SPLIT for count in counts)
+        high = sum(count // _COUNT_SPLIT for count in counts)
     return ops.concatenate([ops.words(ops.cast(part, "int32")) for part in (low, high)])
 
 

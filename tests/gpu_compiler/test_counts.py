@@ -70,7 +70,11 @@ def test_small_tensors_share_their_kernels():
     assert counts_of_step([jax.ShapeDtypeStruct((128, 512), "float32")] * 20, MONITOR).kernels <= 40
 
 
-def test_the_nan_guard_reads_a_tensor_once(monkeypatch):
+def test_the_nan_guard_reads_each_tensor_once_with_two_kernels(monkeypatch):
+    def words(arrays):
+        return tensors.concatenate([tensors.count_nonfinite(x) for x in arrays])
+
     monkeypatch.setattr(type(tensors), "on_cpu", lambda self: False)
-    found = counts(tensors.count_nonfinite, x := jax.ShapeDtypeStruct(FEATURE_MAP, "bfloat16"))
-    assert found.moved < 1.01 * size(x)
+    found = counts(words, [x := jax.ShapeDtypeStruct(FEATURE_MAP, "bfloat16")] * 10)
+    assert found.kernels <= 2 * 10 + 1
+    assert found.moved < 1.01 * 10 * size(x)

@@ -79,6 +79,8 @@ class ArrayOps(array_ops.ArrayOps, ABC):
             parts, pieces = [x], reduce.pieces_for(self, x)
             if pieces > 1:
                 parts = [self.reshape(x, (-1,))[at::pieces] for at in range(pieces)]
-            return reduce.pack_count(self, [self.count(~self.xp.isfinite(part)) for part in parts])
+            counts = [self.count(~self.xp.isfinite(part)) for part in parts]
+            is_small = reduce.has_at_most(x.shape, reduce.VALUES_IN_A_PIECE)
+            return reduce.pack_count(self, counts, is_small)
 
         return self.knowing_if_finite(x, count)
