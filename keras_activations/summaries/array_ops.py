@@ -58,6 +58,10 @@ class ArrayOps:
     def move_to_end(self, x: Any, axis: int) -> Any:
         return self.xp.moveaxis(x, axis, -1)
 
+    def with_fixed_sizes(self, x: Any, mask: Any) -> tuple[Any, Any]:
+        """Where the compiler needs it, `x` with padding on its leading axes, which is masked."""
+        return x, mask
+
     def row_mask(self, mask: Any, x: Any) -> Any:
         """A mask over the leading axes of `x`, as one boolean for each row of `x`."""
         mask = self.reshape(mask, (*mask.shape, *[1] * (x.ndim - 1 - mask.ndim)))

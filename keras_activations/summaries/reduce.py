@@ -46,9 +46,9 @@ def as_rows(ops: ArrayOps, x: Any, axis: int, mask: Any) -> tuple[Any, Any]:
     if ops.is_eager and ops.dtype(x) not in ("float32", "float64"):
         x = ops.cast(x, "float32")
     if len(x.shape) < 2:
-        return ops.reshape(x, (-1, 1)), None if mask is None else ops.reshape(mask, (-1,))
-    if axis != -1:
-        x = ops.move_to_end(x, axis)
+        mask = None if mask is None else ops.reshape(mask, (-1,))
+        return ops.with_fixed_sizes(ops.reshape(x, (-1, 1)), mask)
+    x, mask = ops.with_fixed_sizes(x if axis == -1 else ops.move_to_end(x, axis), mask)
     *leading, units = ops.shape(x)
     kept_rows = None if mask is None else ops.row_mask(mask, x)
     return ops.reshape(x, (math.prod(leading), units)), kept_rows

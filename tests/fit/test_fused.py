@@ -166,6 +166,18 @@ def test_a_stack_is_a_small_share_of_the_step(values, tensors, stacks, accelerat
     assert [len(names) for names in step.names] == stacks
 
 
+@only_on("tensorflow")
+@pytest.mark.parametrize("mask_rows, fits", [(4, True), (9, False)])
+def test_a_mask_is_for_the_rows_that_there_are_and_not_for_their_room(mask_rows, fits, accelerator):
+    import tensorflow as tf
+
+    x, mask = hard_tensors()["normal"][:36].reshape(9, 4, -1), np.arange(mask_rows) != 1
+    x[:, 0, 0] = [1, -1, -1, 1, 1, -1, -1, 1, -1]
+    summarize = Compiled(EVERYTHING, before=lambda x: tf.boolean_mask(x, x[:, 0, 0] > 0))
+    kept = x[[0, 4, 7] if fits else [0, 3, 4, 7]]
+    assert_right(summarize(x, mask), kept.reshape(-1, x.shape[-1]))
+
+
 @pytest.mark.parametrize("shape", [(300_007, 1), (3, 50_257)])
 def test_long_sums_do_not_drift(shape):
     values = 0.7 + np.random.default_rng(0).exponential(0.01, shape).astype("float32")

@@ -9,9 +9,11 @@ from fitting import (
     BACKEND,
     Holder,
     assert_describes,
+    fit,
     mean_square,
     monitored,
     normal,
+    only_on,
     our_warnings,
     statistics_of,
     still,
@@ -20,6 +22,7 @@ from keras import layers, ops
 from reference import assert_statistics
 
 import keras_activations as ka
+from keras_activations.backends.current import tensors
 
 X, Y = normal(8, 3), normal(8, 1)
 
@@ -46,6 +49,31 @@ class Packs(layers.Layer):
 
     def call(self, x):
         return self.pack(x)
+
+
+@only_on("tensorflow")
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_a_size_that_depends_on_the_data_under_xla(on_cpu, monkeypatch):
+    import tensorflow as tf
+
+    def body(m, x):
+        rows = m.rows(x)
+        return x[:, 0] * m.scale(sum(map(tf.reduce_sum, [rows, m.numbers(x)]))[None, None])
+
+    monkeypatch.setenv("KERAS_ACTIVATIONS_IN_GRAPH", "1")
+    monkeypatch.setattr(type(tensors), "on_cpu", lambda self: on_cpu)
+    rows = Packs(lambda x: tf.boolean_mask(x, x[:, 0, 0] > 0) + 1, "rows")
+    numbers = Packs(lambda x: tf.boolean_mask(x, x < 0), "numbers")
+    model = Holder(body, {"jit_compile": True}, rows=rows, numbers=numbers, scale=layers.Dense(1))
+    model(x := normal(16, 5, 3))
+    memory, options = ka.sinks.Memory(), {"layers": ["rows", "numbers"], "tensors": ["output"]}
+    monitor = ka.ActivationMonitor(1, stats="all", sinks=[memory], **options)
+    fit(model, x, x[:, 0], monitor, ka.NaNGuard(), batch_size=16)
+    [record] = memory.records
+    expected = {"rows": x[x[:, 0, 0] > 0].reshape(-1, 3) + 1, "numbers": x[x < 0][:, None]}
+    for path, values in expected.items():
+        assert_statistics(statistics_of(record, f"{path}/output_0"), values)
+        assert_describes(record.histograms[f"{path}/output"], values)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_activations.backends import protocol
 from keras_activations.backends.protocol.array_ops import VALUES_FOR_A_BRANCH
 from keras_activations.backends.tensorflow.compiler import Compiler
+from keras_activations.backends.tensorflow.padding import padded
 from keras_activations.backends.tensorflow.private import under_xla
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.reduce import Packing, reduce
@@ -63,6 +64,9 @@ class ArrayOps(protocol.ArrayOps):
         order = list(range(len(x.shape)))
         order.append(order.pop(axis))
         return tf.transpose(x, order)
+
+    def with_fixed_sizes(self, x: Any, mask: Any) -> tuple[Any, Any]:
+        return padded(x, mask) if None in tuple(x.shape)[:-1] and under_xla() else (x, mask)
 
     def row_mask(self, mask: Any, x: Any) -> Any:
         rank, shape = len(mask.shape), tf.shape(x, tf.int64)

@@ -1,12 +1,12 @@
 """XLA's own operations, in TensorFlow."""
 
 import functools
-import importlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from keras_activations.backends.tensorflow.private import xla
 from keras_activations.summaries import compiler
 from keras_activations.summaries.compiler import Fact, Traceable
 
@@ -17,10 +17,10 @@ class Compiler(compiler.Compiler):
     def reduce(self, arrays: Sequence[Any], hows: Sequence[str], axis: int) -> Sequence[Any]:
         starts = [compiler.neutral(how, x.dtype.name) for how, x in zip(hows, arrays, strict=True)]
         reducer = _reducer(tuple(hows), tuple(x.dtype for x in arrays))
-        return list(_xla().variadic_reduce(list(arrays), starts, [axis], reducer))
+        return list(xla().variadic_reduce(list(arrays), starts, [axis], reducer))
 
     def barrier(self, arrays: Sequence[Any]) -> Sequence[Any]:
-        return list(_xla().optimization_barrier(*arrays))
+        return list(xla().optimization_barrier(*arrays))
 
     def part(self, vector: Any, start: Any, count: Any) -> Any:
         part = tf.slice(vector, [start], [self.ops.constant(count, start)])
@@ -65,11 +65,6 @@ def _traced(function: Any, compiler: Compiler, settings: Any, specs: Any) -> tup
         return found
 
     return tf.function(of_arrays, autograph=False).get_concrete_function(specs), facts[0]
-
-
-def _xla() -> Any:
-    """Not a public name. `ArrayOps.trusted` tries it out before the first use."""
-    return importlib.import_module("tensorflow.compiler.tf2xla.python.xla")
 
 
 @functools.cache

@@ -16,6 +16,11 @@ def under_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
+def xla() -> Any:
+    """XLA's own operations. `ArrayOps.trusted` tries out those of a summary at first use."""
+    return importlib.import_module("tensorflow.compiler.tf2xla.python.xla")
+
+
 def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
     """As `tf.function` would convert it, so that an `if` on a tensor works."""
     autograph = _internal("autograph.core.ag_ctx")
