@@ -186,6 +186,8 @@ def test_a_steps_summaries_are_read_together_and_keep_their_own_counts():
         assert_exact(summary, values, 64)
         alone = summary.histogram(64)
         np.testing.assert_equal(histogram and vars(histogram), alone and vars(alone))
+        for array in vars(histogram).values() if histogram else ():
+            assert array.base is None or np.size(array.base) <= 65
 
 
 @pytest.mark.parametrize("route", ["kernel"], indirect=True)

@@ -178,6 +178,16 @@ def test_a_mask_is_for_the_rows_that_there_are_and_not_for_their_room(mask_rows,
     assert_right(summarize(x, mask), kept.reshape(-1, x.shape[-1]))
 
 
+@only_on("tensorflow")
+def test_an_unknown_batch_size_does_not_need_the_private_name_for_padding(monkeypatch):
+    from keras_activations.backends.tensorflow import array_ops, padding
+
+    monkeypatch.setattr(array_ops, "can_pad", padding.can_pad.__wrapped__)
+    monkeypatch.setattr(padding, "xla", object)
+    values, mask = hard_tensors()["normal"], np.arange(37) % 2 == 0
+    assert Compiled(Needs(), (None, 21))(values, mask).high == values[mask].max()
+
+
 @pytest.mark.parametrize("shape", [(300_007, 1), (3, 50_257)])
 def test_long_sums_do_not_drift(shape):
     values = 0.7 + np.random.default_rng(0).exponential(0.01, shape).astype("float32")

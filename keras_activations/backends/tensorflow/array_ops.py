@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_activations.backends import protocol
 from keras_activations.backends.protocol.array_ops import VALUES_FOR_A_BRANCH
 from keras_activations.backends.tensorflow.compiler import Compiler
-from keras_activations.backends.tensorflow.padding import padded
+from keras_activations.backends.tensorflow.padding import can_pad, padded
 from keras_activations.backends.tensorflow.private import under_xla
 from keras_activations.summaries.needs import Needs
 from keras_activations.summaries.reduce import Packing, reduce
@@ -66,7 +66,8 @@ class ArrayOps(protocol.ArrayOps):
         return tf.transpose(x, order)
 
     def with_fixed_sizes(self, x: Any, mask: Any) -> tuple[Any, Any]:
-        return padded(x, mask) if None in tuple(x.shape)[:-1] and under_xla() else (x, mask)
+        may_vary = None in tuple(x.shape)[:-1] and under_xla()
+        return padded(x, mask) if may_vary and can_pad() else (x, mask)
 
     def row_mask(self, mask: Any, x: Any) -> Any:
         rank, shape = len(mask.shape), tf.shape(x, tf.int64)

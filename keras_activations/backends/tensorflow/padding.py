@@ -3,11 +3,26 @@
 XLA holds those in arrays with room to spare, and only some of its operations can take them.
 """
 
+import functools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tensorflow as tf
 
 from keras_activations.backends.tensorflow.private import xla
+
+
+@functools.cache
+def can_pad() -> bool:
+    """It takes a private name. Without that, only a size that does depend on the data fails."""
+
+    @tf.function(autograph=False, jit_compile=True)
+    def kept(x: Any) -> Any:
+        return padded(tf.boolean_mask(x, x[:, 0] > 0), None)[1]
+
+    with ThreadPoolExecutor(1) as outside:  # of the step that is being traced
+        tried = outside.submit(lambda: kept(tf.constant([[-1.0], [1.0]])).numpy().tolist())
+    return tried.exception() is None and tried.result() == [True, False]
 
 
 def padded(x: Any, mask: Any) -> tuple[Any, Any]:

@@ -17,7 +17,7 @@ def under_xla() -> bool:
 
 
 def xla() -> Any:
-    """XLA's own operations. `ArrayOps.trusted` tries out those of a summary at first use."""
+    """XLA's own operations. `ArrayOps.trusted` and `padding.can_pad` try them at first use."""
     return importlib.import_module("tensorflow.compiler.tf2xla.python.xla")
 
 

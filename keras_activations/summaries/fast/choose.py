@@ -97,7 +97,9 @@ def choose(spreads: Sequence[Spread], bins: int) -> list[Histogram]:
     cells = map(np.concatenate, zip(*grids, strict=True))
     edges, counts, starts = _choose(*cells, sizes, np.array([lows, highs], np.float64), bins)
     stretches = enumerate(itertools.pairwise(starts.tolist()))
-    return [Histogram(edges[a + at : b + at + 1], counts[a:b]) for at, (a, b) in stretches]
+    return [  # copies, or a sink that keeps one histogram would keep them all
+        Histogram(edges[a + at : b + at + 1].copy(), counts[a:b].copy()) for at, (a, b) in stretches
+    ]
 
 
 @kernel(float64[::1], float64[::1], int64[::1], int64[::1], float64[:, ::1], int64)
