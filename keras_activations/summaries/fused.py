@@ -1,6 +1,7 @@
 """The totals under XLA, where each reduction is a kernel to compile and a pass over the tensor.
 
-So all that can be is reduced together: twice along the rows, and once down the columns.
+So all that can be is reduced together: twice along the rows, and once down the columns. For a
+GPU, XLA itself chooses which reductions down the columns to join.
 """
 
 import collections
