@@ -2,10 +2,9 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from keras_activations import backlog
+from keras_activations.backends.outside import outside_the_step
 
 
 class Check(NamedTuple):
@@ -21,9 +20,7 @@ def first_failure(checks: Iterable[Check]) -> str | None:
 
 @functools.cache
 def _passes(check: Check) -> bool:
-    # Scopes, gradient modes and automatic names are per thread, so this one meets none of them.
-    with ThreadPoolExecutor(1) as outside:
-        try:
-            return bool(backlog.submit(outside, check.probe).result())
-        except Exception:
-            return False
+    try:
+        return bool(outside_the_step(check.probe))
+    except Exception:
+        return False

@@ -180,9 +180,10 @@ def test_a_mask_is_for_the_rows_that_there_are_and_not_for_their_room(mask_rows,
 
 @only_on("tensorflow")
 def test_an_unknown_batch_size_does_not_need_the_private_name_for_padding(monkeypatch):
-    from keras_activations.backends.tensorflow import array_ops, padding
+    from keras_activations.backends import checks
+    from keras_activations.backends.tensorflow import padding
 
-    monkeypatch.setattr(array_ops, "can_pad", padding.can_pad.__wrapped__)
+    monkeypatch.setattr(checks, "_passes", checks._passes.__wrapped__)
     monkeypatch.setattr(padding, "xla", object)
     values, mask = hard_tensors()["normal"], np.arange(37) % 2 == 0
     assert Compiled(Needs(), (None, 21))(values, mask).high == values[mask].max()

@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from keras_activations import errors
+from keras_activations.backends.outside import outside_the_step
 from keras_activations.summaries import array_ops, reduce, trial
 from keras_activations.summaries.compiler import Compiler
 from keras_activations.summaries.needs import Needs
@@ -53,8 +53,7 @@ class ArrayOps(array_ops.ArrayOps, ABC):
             return reduce.unpack(found, packings[0], len(found) // 2)[0]
 
         if compiler not in _trusted:
-            with ThreadPoolExecutor(1) as outside:  # of the step that is being traced
-                fault = outside.submit(trial.difference, summarize, shape=_TRIAL_SHAPE).result()
+            fault = outside_the_step(lambda: trial.difference(summarize, shape=_TRIAL_SHAPE))
             _trusted[compiler] = fault is None
             if fault is not None:
                 errors.warn(

@@ -3,26 +3,25 @@
 XLA holds those in arrays with room to spare, and only some of its operations can take them.
 """
 
-import functools
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tensorflow as tf
 
+from keras_activations.backends.checks import Check, first_failure
 from keras_activations.backends.tensorflow.private import xla
 
 
-@functools.cache
 def can_pad() -> bool:
     """It takes a private name. Without that, only a size that does depend on the data fails."""
+    return first_failure([Check("TensorFlow", "an array's spare room", _pads)]) is None
 
+
+def _pads() -> bool:
     @tf.function(autograph=False, jit_compile=True)
     def kept(x: Any) -> Any:
         return padded(tf.boolean_mask(x, x[:, 0] > 0), None)[1]
 
-    with ThreadPoolExecutor(1) as outside:  # of the step that is being traced
-        tried = outside.submit(lambda: kept(tf.constant([[-1.0], [1.0]])).numpy().tolist())
-    return tried.exception() is None and tried.result() == [True, False]
+    return bool(kept(tf.constant([[-1.0], [1.0]])).numpy().tolist() == [True, False])
 
 
 def padded(x: Any, mask: Any) -> tuple[Any, Any]:

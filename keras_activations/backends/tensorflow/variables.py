@@ -1,13 +1,13 @@
 """Variables that a graph writes and the host reads."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_activations.backends.outside import outside_the_step
 from keras_activations.backends.tensorflow import private
 
 
@@ -17,10 +17,7 @@ def current_device() -> str:
 
 
 def new_variable(dtype: Any, shape: Any = None, size: int | None = 0) -> Any:
-    """A plain variable of `size` zeros (None: a scalar), for the replica that is being traced.
-
-    Graphs and distribution scopes are per thread, so another thread is outside all of them.
-    """
+    """A plain variable of `size` zeros (None: a scalar), for the replica that is being traced."""
     device = current_device() or None
 
     def make() -> Any:
@@ -28,8 +25,7 @@ def new_variable(dtype: Any, shape: Any = None, size: int | None = 0) -> Any:
             initial = tf.zeros([] if size is None else [size], dtype)
             return tf.Variable(initial, shape=tf.TensorShape(shape), trainable=False)
 
-    with ThreadPoolExecutor(1) as outside:
-        return outside.submit(make).result()
+    return outside_the_step(make)
 
 
 def read(variable: Any, and_empty: bool = False) -> Any:
