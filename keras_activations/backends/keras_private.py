@@ -88,6 +88,11 @@ def is_built_in_layer(layer: object) -> bool:
     return type(layer).__module__.startswith("keras.src.layers")
 
 
+def was_called(layer: object) -> bool:
+    """Ever, be it only to build it."""
+    return bool(getattr(layer, "_called", False))
+
+
 def uses_remat(layer: keras.Layer) -> bool:
     return bool(getattr(layer, "_remat_mode", None))
 

@@ -9,7 +9,7 @@ import keras
 
 from keras_activations import kinds
 from keras_activations.backends.current import native, tensors
-from keras_activations.backends.keras_private import get_keras_mask, set_keras_mask
+from keras_activations.backends.keras_private import get_keras_mask, set_keras_mask, was_called
 from keras_activations.backends.protocol import Place, Surroundings, Tensor, Trace
 from keras_activations.capture import masks, structure
 from keras_activations.capture.attention import AttentionRecorder
@@ -61,6 +61,7 @@ class Recorder:
         self._batch = BatchRecorder(taps, self._gradients.backward, self.exporter)
         self._attention = AttentionRecorder(taps, self._stack, self.exporter)
         self._doubted: set[str] = set()
+        self._why_idle = ". ".join(filter(None, (_IDLE, trace.advice_on_idle_layers)))
 
     def is_running(self, node: Node) -> bool:
         return bool(self._stack.calls) and self._stack.calls[-1].node is node
@@ -180,7 +181,7 @@ class Recorder:
         for node in self._taps.followed:
             for want in () if counts[node.path] else self._taps.of_call(node.path):
                 is_missed = want.form != "nonfinite_count" and self._must_run(node)
-                notes.idle[want] = Absence(_IDLE, is_routine=bool(counts) and not is_missed)
+                notes.idle[want] = Absence(self._why_idle, bool(counts) and not is_missed)
         self._gradients.finish()
         if self._taps.has_attention:
             self._attention.finish()
@@ -200,7 +201,7 @@ class Recorder:
         """Keras' own layers skip their parts by design, and not every part runs in every phase."""
         is_part = node.parent is not None and is_built_in(node.parent.layer)
         computes = bool(all_weights(node.layer)) and not native.only_holds(node.layer)
-        return self._taps.mode == "train" and not is_part and computes
+        return self._taps.mode == "train" and not is_part and (computes or was_called(node.layer))
 
     @_contained
     def _record_outputs(self, outputs: object) -> object:

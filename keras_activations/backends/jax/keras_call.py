@@ -62,6 +62,7 @@ class KerasCall(protocol.KerasCall):
             return _Recorded(logs, exports), state
 
         function = self._made_by_keras(with_state_last)
+        self._renew_weights()
 
         def run(state: object, batch: object) -> object:
             returned, state = function(state, iter([batch]))
@@ -70,6 +71,17 @@ class KerasCall(protocol.KerasCall):
             return (logs, state), exports
 
         return run
+
+    def _renew_weights(self) -> None:
+        """A trace in JAX's cache may hold them, and the plain step is still to be compiled with it.
+
+        The step deletes the arrays that it is given, so it gets copies, made one at a time.
+        """
+        with self.model_in_use():
+            for variables, values in zip(self._variables()[:2], self._state, strict=False):
+                for at, variable in enumerate(variables):
+                    values[at] = jax.block_until_ready(jax.device_put(values[at], may_alias=False))
+                    keras_private.put_jax_state(self.model, [[variable]], [[values[at]]])
 
     def arguments(self, batch: object) -> tuple[object, ...]:
         return self._state, batch
@@ -115,7 +127,7 @@ class KerasCall(protocol.KerasCall):
         keras_private.put_jax_state(self.model, variables, self._state)
         self._model_holds_state = True
         yield
-        self._state = keras_private.take_jax_state(variables)
+        self._state = tuple(map(_refilled, self._state, keras_private.take_jax_state(variables)))
         self._resume()
 
     def abandon(self) -> None:
@@ -143,6 +155,14 @@ class KerasCall(protocol.KerasCall):
             known = keras_private.jax_state_variables(self.model, self.mode)
             _state_variables[function] = known
         return known
+
+
+def _refilled(group: Sequence[Any], values: list[Any]) -> list[Any]:
+    """Keras' loop holds the same list, and would keep the arrays that have been replaced."""
+    if isinstance(group, list):
+        group[:] = values
+        return group
+    return values
 
 
 def _as_tensor(leaf: Any) -> Any:

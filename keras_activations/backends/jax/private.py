@@ -1,6 +1,9 @@
 """Every private name of JAX that the package uses. `checks.py` tries them at first use."""
 
+import contextlib
+import functools
 import importlib
+import itertools
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
@@ -8,6 +11,7 @@ from typing import Any
 import jax.extend
 
 _REVERSE_MODE, _FORWARD_MODE, _VMAP = "LinearizeTrace", "JVPTrace", "BatchTrace"
+_unused_versions = itertools.count(-1, -1)
 
 
 def _levels() -> Iterator[Any]:
@@ -40,6 +44,20 @@ def under_forward_mode() -> bool:
 def under_derivative() -> bool:
     """Of a backward pass: the transformations around the `grad` that runs it."""
     return any(type(level).__name__ in (_REVERSE_MODE, _FORWARD_MODE) for level in _levels())
+
+
+def own_traces() -> contextlib.AbstractContextManager[None]:
+    """Inside, JAX traces every function anew, and shares those traces with nobody."""
+    context: contextlib.AbstractContextManager[None] = _part_of_the_key()(next(_unused_versions))
+    return context
+
+
+@functools.cache
+def _part_of_the_key() -> Any:
+    """To JAX's traces. A new setting is the second choice, as it makes JAX compile all again."""
+    config = importlib.import_module("jax._src.config")
+    setting = getattr(config, "jax_xla_profile_version", None)  # below 1, it has no effect
+    return jax.make_user_context() if setting is None else setting
 
 
 def store() -> Any:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from keras_activations.backends import protocol
+from keras_activations.backends.jax import kept_traces, private
 from keras_activations.backends.jax.export import Channel, Trace
 from keras_activations.backends.jax.sharding import local_rows
 from keras_activations.backends.jax.tensors import is_intact
@@ -23,8 +24,6 @@ from keras_activations.backends.protocol import (
     Tensor,
     Transfer,
 )
-
-_trace_numbers = itertools.count()
 
 
 @jax.tree_util.register_static
@@ -44,10 +43,8 @@ class SecondFunction(protocol.SecondFunction):
         self._is_compiled, self._channel = step.is_compiled, Channel()
         self._returned: tuple[_Labels, list[list[Tensor]]] | None = None
         function, is_from_keras = step.function, step.is_from_keras
-        has_helpers = step.is_compiled and not is_from_keras
 
-        @functools.wraps(function)  # `donate_argnames` and its like read the signature
-        def recorded(*args: object, **kwargs: object) -> object:
+        def trace_step(*args: object, **kwargs: object) -> object:
             trace = Trace(self._channel, batch := args[-1] if is_from_keras else None)
             result: Any = None
 
@@ -56,12 +53,18 @@ class SecondFunction(protocol.SecondFunction):
                 result = function(*args, **kwargs)
                 return result[0] if is_from_keras else result  # the rest is the model's state
 
-            # Or a jitted helper would share its trace, with or without us, with the plain step.
-            with _cache_key()(next(_trace_numbers)) if has_helpers else contextlib.nullcontext():
-                record(trace, run_step, batch)
+            record(trace, run_step, batch)
             arrays, trace.arrays = trace.arrays, []
             size = sum(x.nbytes for sent in arrays for x in sent)
             return result, (_Labels(trace.labels, size), arrays)
+
+        @functools.wraps(function)  # `donate_argnames` and its like read the signature
+        def recorded(*args: object, **kwargs: object) -> object:
+            if step.is_compiled and is_from_keras:
+                return kept_traces.leaving_none(lambda: trace_step(*args, **kwargs))
+            # Or a jitted helper would share its trace, with or without us, with the plain step.
+            with private.own_traces() if step.is_compiled else contextlib.nullcontext():
+                return trace_step(*args, **kwargs)
 
         shardings = getattr(step.compile, "keywords", {}).get("out_shardings")
         options = {} if shardings is None else {"out_shardings": (shardings, None)}
@@ -102,9 +105,3 @@ class SecondFunction(protocol.SecondFunction):
 
     def can_retry(self, arguments: object, error: Exception) -> bool:
         return self._is_compiled and is_intact(arguments)
-
-
-@functools.cache
-def _cache_key() -> Any:
-    """A setting that JAX makes a part of the key to its traces."""
-    return jax.make_user_context()

@@ -69,6 +69,8 @@ class Trace(ABC):
 
     # Whether that Python is compiled too, so that it may do no more than take notes.
     needs_journal = False
+    # For a layer that should have run, if the backend has a usual reason why it has not.
+    advice_on_idle_layers = ""
 
     def __init__(self) -> None:
         self.first_frame: FrameType | None = None  # what lies beyond it is not the step's
