@@ -43,6 +43,8 @@ def model_with(transform, kept=None):
 
 def trained_both_ways(make, interval):
     """Keras traces the batch of 3 before the fit, but not the short one of steps 2 and 5."""
+    if keras.__version__.startswith("3.10."):
+        pytest.skip("this Keras cannot train such a model without us either")
     plain, watched, options = make(), make(), {"batch_size": 3, "epochs": 2}
     watched.set_weights(plain.get_weights())
     fit(plain, X, Y, **options)

@@ -2,6 +2,7 @@
 
 import math
 import runpy
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -27,14 +28,15 @@ def counts(function, *arguments):
     return H100["counts"](H100["compiled"](H100["lowered"](jax.jit(function), *arguments)))
 
 
-def counts_of_step(arrays, needs, mask=None):
-    def words(arrays, mask):
-        step = Together(Compiler(tensors, on_cpu=False), thinned=True)
-        for at, x in enumerate(arrays):
-            step.add(at, *reduce.as_rows(tensors, x, -1, mask), needs)
-        return [vector for _, vector, _ in step.finish()]
+def summaries(arrays, needs, mask=None, axis=-1):
+    step = Together(Compiler(tensors, on_cpu=False), thinned=True)
+    for at, x in enumerate(arrays):
+        step.add(at, *reduce.as_rows(tensors, x, axis, mask), needs)
+    return [vector for _, vector, _ in step.finish()]
 
-    return counts(words, arrays, mask)
+
+def counts_of_step(arrays, needs, mask=None):
+    return counts(lambda arrays, mask: summaries(arrays, needs, mask), arrays, mask)
 
 
 def size(x):
@@ -64,6 +66,22 @@ def test_no_copy_of_a_large_tensor_is_stored(shape, dtype, needs, masked, passes
     assert found.temporary < size(x) / 2
     assert found.moved < passes * size(x)
     assert found.kernels <= 40
+
+
+def test_a_convolution_whose_channels_come_first_is_not_transposed_for_its_summary():
+    def added_traffic(layout, axis):
+        def step(x, kernel, is_watched):
+            names = layout, "HWIO", layout
+            y = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=names)
+            z = jax.lax.conv_general_dilated(y, kernel, (1, 1), "SAME", dimension_numbers=names)
+            return z, summaries([y], MONITOR, axis=axis) if is_watched else None
+
+        x = jax.ShapeDtypeStruct((64, 64, 64, 64), "bfloat16")
+        kernel = jax.ShapeDtypeStruct((3, 3, 64, 64), "bfloat16")
+        plain, watched = (counts(partial(step, is_watched=w), x, kernel) for w in (False, True))
+        return watched.moved - plain.moved
+
+    assert added_traffic("NCHW", 1) == added_traffic("NHWC", -1) > 0
 
 
 def test_small_tensors_share_their_kernels():
