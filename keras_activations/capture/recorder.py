@@ -8,17 +8,17 @@ from typing import Concatenate, ParamSpec, TypeVar
 import keras
 
 from keras_activations import kinds
-from keras_activations.backends.current import native, tensors
-from keras_activations.backends.keras_private import get_keras_mask, set_keras_mask, was_called
+from keras_activations.backends.current import tensors
+from keras_activations.backends.keras_private import get_keras_mask, set_keras_mask
 from keras_activations.backends.protocol import Place, Surroundings, Tensor, Trace
-from keras_activations.capture import masks, structure
+from keras_activations.capture import idle, masks, structure
 from keras_activations.capture.attention import AttentionRecorder
 from keras_activations.capture.axes import Axes
 from keras_activations.capture.batch import BatchRecorder
 from keras_activations.capture.calls import Call, CallStack
 from keras_activations.capture.exporter import UNREACHABLE, Exporter
 from keras_activations.capture.gradients import Gradients
-from keras_activations.capture.layer_tree import Layer, Node, all_weights, is_built_in
+from keras_activations.capture.layer_tree import Layer, Node, is_built_in
 from keras_activations.capture.layout import Layout, layout_of
 from keras_activations.capture.manifest import Key
 from keras_activations.capture.reducers import Reducer
@@ -30,8 +30,6 @@ from keras_activations.kinds import Kind
 Given = ParamSpec("Given")
 Returned = TypeVar("Returned")
 LaterMasks = dict[int, Tensor | None]  # those that Keras attaches after the call, by tensor `id`
-
-_IDLE = "it did not run as a layer: it is unused, or was fused away or compiled earlier"
 
 
 def _contained(
@@ -61,7 +59,7 @@ class Recorder:
         self._batch = BatchRecorder(taps, self._gradients.backward, self.exporter)
         self._attention = AttentionRecorder(taps, self._stack, self.exporter)
         self._doubted: set[str] = set()
-        self._why_idle = ". ".join(filter(None, (_IDLE, trace.advice_on_idle_layers)))
+        self._trace = trace
 
     def is_running(self, node: Node) -> bool:
         return bool(self._stack.calls) and self._stack.calls[-1].node is node
@@ -177,11 +175,8 @@ class Recorder:
         self._batch.finish(result)
         self._gradients.backward.finish()
         self._weights.finish()
-        notes, counts = self._manifest.notes, self._stack.counts
-        for node in self._taps.followed:
-            for want in () if counts[node.path] else self._taps.of_call(node.path):
-                is_missed = want.form != "nonfinite_count" and self._must_run(node)
-                notes.idle[want] = Absence(self._why_idle, bool(counts) and not is_missed)
+        notes = self._manifest.notes
+        idle.note(self._taps, self._stack.counts, self._trace, notes)
         self._gradients.finish()
         if self._taps.has_attention:
             self._attention.finish()
@@ -196,12 +191,6 @@ class Recorder:
                 if want.kind == kinds.OUTPUT_GRAD
                 or (want.layer in self._doubted and not want.kind.is_of_weights)
             )
-
-    def _must_run(self, node: Node) -> bool:
-        """Keras' own layers skip their parts by design, and not every part runs in every phase."""
-        is_part = node.parent is not None and is_built_in(node.parent.layer)
-        computes = bool(all_weights(node.layer)) and not native.only_holds(node.layer)
-        return self._taps.mode == "train" and not is_part and (computes or was_called(node.layer))
 
     @_contained
     def _record_outputs(self, outputs: object) -> object:

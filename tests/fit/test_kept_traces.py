@@ -17,6 +17,7 @@ from fitting import (
     only_on,
     our_warnings,
     sizes,
+    still,
 )
 from keras import layers
 
@@ -26,6 +27,7 @@ pytestmark = only_on("jax")
 jax = pytest.importorskip("jax")
 
 X, Y = normal(7, 2, 4), normal(7, 1)
+TANH = layers.Activation("tanh")
 TRANSFORMS = {
     "remat": keras.remat,
     "jit": jax.jit,
@@ -34,7 +36,6 @@ TRANSFORMS = {
 
 
 def model_with(transform, kept=None):
-    """Its RNN makes a nested trace of the harmless kind first."""
     held = {"rnn": layers.SimpleRNN(4, name="rnn"), "kept": kept or layers.Dense(4, name="kept")}
     model = Holder(lambda m, x: transform(m.kept)(m.rnn(x)), {}, **held)
     model.kept(model.rnn(X))
@@ -57,8 +58,44 @@ def trained_both_ways(make, interval):
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_a_layer_in_a_trace_from_before_the_fit_is_named_and_trains_as_without_us(transform):
     counts, [warning] = trained_both_ways(lambda: model_with(TRANSFORMS[transform]), 2)
-    assert "'kept' are missing" in warning and "no weight trains" in warning
+    assert "'kept' are missing" in warning and "do not train" in warning
     assert counts == [None, 4, None]
+
+
+def test_so_is_one_beside_a_function_that_is_traced_anew():
+    def make():
+        return model_with(lambda kept: lambda x: keras.remat(kept)(jax.jit(lambda h: TANH(h))(x)))
+
+    counts, [warning] = trained_both_ways(make, 3)
+    assert counts == [None, None] and "'kept' are missing" in warning
+
+
+def test_so_is_one_in_evaluate():
+    callback = ka.ActivationHistogramCallback(sinks=[ka.sinks.Memory()])
+    with pytest.warns(ka.ActivationWarning, match="'kept' are missing"):
+        model_with(keras.remat).evaluate(X, Y, verbose=0, callbacks=[callback])
+
+
+def test_a_layer_for_inference_alone_gives_no_warning():
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.last = layers.Dense(1, name="dense"), layers.Activation("sigmoid")
+
+        def call(self, x, training=False):
+            return self.dense(x) if training else self.last(self.dense(x))
+
+    with our_warnings() as warned:
+        [record] = logged(still(Model()), X[:, 0], Y)
+    assert list(sizes(record)) == ["dense/output"] and not warned
+
+
+def test_nothing_of_ours_stays_in_a_helper():
+    model = model_with(jax.jit, layers.Activation("tanh", name="kept"))
+    with pytest.warns(ka.ActivationWarning, match="'kept' are missing"):
+        records = logged(model, X, Y, fit_options={"batch_size": 4})
+    assert sizes(records[1])["kept/output"] == 12  # of the short batch, which we have traced
+    assert "callback" not in str(jax.make_jaxpr(jax.jit(model.kept))(X[:3, 0]))
 
 
 def test_so_is_one_without_weights():

@@ -73,11 +73,6 @@ class Channel(protocol.Channel):
 
 
 class Trace(protocol.Trace):
-    advice_on_idle_layers = (
-        "If it is inside `jax.checkpoint`, `keras.remat` or `jax.jit`, give those a new `lambda` "
-        "in each call, or JAX reuses an earlier trace, in which no weight trains"
-    )
-
     def __init__(self, channel: Channel, batch: object) -> None:
         super().__init__()
         self._level = private.trace_level()

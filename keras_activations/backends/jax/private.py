@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import itertools
+import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
@@ -44,6 +45,22 @@ def under_forward_mode() -> bool:
 def under_derivative() -> bool:
     """Of a backward pass: the transformations around the `grad` that runs it."""
     return any(type(level).__name__ in (_REVERSE_MODE, _FORWARD_MODE) for level in _levels())
+
+
+def being_traced(first: FrameType) -> Iterator[object]:
+    """The functions that JAX's code on the stack has been given, out to `first`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not first:
+        if frame.f_globals.get("__name__", "").startswith("jax."):
+            yield from filter(callable, frame.f_locals.values())
+        frame = frame.f_back
+
+
+def forget_traces(functions: Iterable[object]) -> None:
+    caches = getattr(importlib.import_module("jax._src.util"), "_caches", ())
+    for function, cache in itertools.product(functions, list(caches)):
+        with contextlib.suppress(AttributeError, TypeError):  # not every one has such keys
+            cache.evict_weakref(function)
 
 
 def own_traces() -> contextlib.AbstractContextManager[None]:

@@ -43,28 +43,27 @@ class SecondFunction(protocol.SecondFunction):
         self._is_compiled, self._channel = step.is_compiled, Channel()
         self._returned: tuple[_Labels, list[list[Tensor]]] | None = None
         function, is_from_keras = step.function, step.is_from_keras
+        has_helpers = step.is_compiled and not is_from_keras
 
-        def trace_step(*args: object, **kwargs: object) -> object:
+        @functools.wraps(function)  # `donate_argnames` and its like read the signature
+        def recorded(*args: object, **kwargs: object) -> object:
             trace = Trace(self._channel, batch := args[-1] if is_from_keras else None)
+            if self._is_compiled and is_from_keras:
+                trace.layers_called = functools.partial(kept_traces.layers_called, function, args)
             result: Any = None
 
             def run_step() -> object:
                 nonlocal result
-                result = function(*args, **kwargs)
+                with contextlib.nullcontext() if has_helpers else kept_traces.leaving_none():
+                    result = function(*args, **kwargs)
                 return result[0] if is_from_keras else result  # the rest is the model's state
 
-            record(trace, run_step, batch)
+            # Or a jitted helper would share its trace, with or without us, with the plain step.
+            with private.own_traces() if has_helpers else contextlib.nullcontext():
+                record(trace, run_step, batch)
             arrays, trace.arrays = trace.arrays, []
             size = sum(x.nbytes for sent in arrays for x in sent)
             return result, (_Labels(trace.labels, size), arrays)
-
-        @functools.wraps(function)  # `donate_argnames` and its like read the signature
-        def recorded(*args: object, **kwargs: object) -> object:
-            if step.is_compiled and is_from_keras:
-                return kept_traces.leaving_none(lambda: trace_step(*args, **kwargs))
-            # Or a jitted helper would share its trace, with or without us, with the plain step.
-            with private.own_traces() if step.is_compiled else contextlib.nullcontext():
-                return trace_step(*args, **kwargs)
 
         shardings = getattr(step.compile, "keywords", {}).get("out_shardings")
         options = {} if shardings is None else {"out_shardings": (shardings, None)}

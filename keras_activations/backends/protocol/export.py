@@ -69,11 +69,11 @@ class Trace(ABC):
 
     # Whether that Python is compiled too, so that it may do no more than take notes.
     needs_journal = False
-    # For a layer that should have run, if the backend has a usual reason why it has not.
-    advice_on_idle_layers = ""
 
     def __init__(self) -> None:
         self.first_frame: FrameType | None = None  # what lies beyond it is not the step's
+        # The `id` of each layer that the step would call if the framework reused no earlier trace.
+        self.layers_called: Callable[[], set[int]] = set
 
     @abstractmethod
     def place(self) -> Place: ...
