@@ -15,21 +15,36 @@ class Audience(threading.local):
     """One for each thread, since another thread's calls are not the step's."""
 
     def __init__(self) -> None:
-        self.recorder: Recorder | Journal | None = None
+        self.recorder: Recorder | None = None
+        self.journal: Journal | None = None
         self.trace: Trace
         self.in_optimizer = False
 
     @contextlib.contextmanager
-    def seated(self, recorder: Recorder | Journal, trace: Trace) -> Iterator[None]:
+    def seated(self, recorder: Recorder, journal: Journal | None, trace: Trace) -> Iterator[None]:
         try:
-            self.recorder, self.trace = recorder, trace
+            self.recorder, self.journal, self.trace = recorder, journal, trace
             yield
         finally:
-            vars(self).update(recorder=None, trace=None)
+            vars(self).update(recorder=None, journal=None, trace=None)
 
     def listening(self) -> Recorder | Journal | None:
-        # Shape inference calls layers with placeholders.
-        return None if keras_private.in_symbolic_scope() else self.recorder
+        if keras_private.in_symbolic_scope():  # shape inference calls layers with placeholders
+            return None
+        if self._takes_notes():
+            return self.journal
+        self.catch_up()
+        return self.recorder
+
+    def catch_up(self) -> None:
+        """With what a compiled part of the step has noted, if the caller is outside it."""
+        if self.journal is not None and self.recorder is not None and not self._takes_notes():
+            self.journal.replay(self.recorder)
+
+    def _takes_notes(self) -> bool:
+        if self.journal is None:
+            return False
+        return self.trace.needs_journal or self.trace.is_in_compiled_part()
 
 
 def looking_like(original: Function, wrapper: Function) -> Function:

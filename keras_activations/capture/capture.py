@@ -67,13 +67,14 @@ class Capture:
 
     def _record(self, trace: Trace, run_step: Callable[[], object], batch: object) -> object:
         recorder = Recorder(self._taps, trace, self._reducer(trace))
-        journal = Journal(self._taps) if trace.needs_journal else None
+        has_journal = trace.needs_journal or trace.has_journal_for_parts
+        journal = Journal(self._taps, trace.needs_journal) if has_journal else None
         recorder.begin(batch)
         try:
             trace.first_frame = sys._getframe()
             with (
                 self._wrapped(self._function.calls_layers_only_in_record),
-                self._wrappers.audience.seated(journal or recorder, trace),
+                self._wrappers.audience.seated(recorder, journal, trace),
             ):
                 result = run_step()
         finally:
@@ -81,7 +82,8 @@ class Capture:
         if journal is not None:
             journal.replay(recorder)
         recorder.finish(result)
-        self.is_spoiled |= bool(recorder.exporter.manifest.notes.failures) and journal is None
+        has_failed = bool(recorder.exporter.manifest.notes.failures)
+        self.is_spoiled |= has_failed and not trace.needs_journal
         return result
 
     def _read(self, transfer: Transfer) -> Reading:

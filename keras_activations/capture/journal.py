@@ -1,14 +1,12 @@
-"""Notes taken inside `torch.compile`, for a recorder to work through after the step.
+"""Notes taken inside `torch.compile`, for a recorder to work through afterwards.
 
-The compiler traces our Python along with the model's. Appending to a fresh list is all that it
-can take without splitting its graph.
+The compiler traces our Python along with the model's. Taking notes is all that it can take
+without splitting its graph.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-import keras
-
-from keras_activations import kinds
 from keras_activations.backends.current import tensors
 from keras_activations.backends.keras_private import get_keras_mask, set_keras_mask
 from keras_activations.backends.protocol import Place, Surroundings, Tensor
@@ -18,7 +16,9 @@ from keras_activations.capture.recorder import Recorder
 from keras_activations.capture.request import BATCH
 from keras_activations.capture.structure import Arguments
 from keras_activations.capture.taps import Taps
-from keras_activations.kinds import Kind
+
+# A method of `Recorder`, and its arguments before, among and after those that hold tensors.
+_Entry = tuple[str, tuple[object, ...], object, tuple[object, ...]]
 
 
 class _Noted:
@@ -44,16 +44,23 @@ def _recall(leaf: object) -> object:
     return leaf.x
 
 
+class _Page:
+    """A compiled part begins a new one, as the length of a list is a reason to compile again."""
+
+    def __init__(self, earlier: "_Page | None") -> None:
+        self.earlier = earlier
+        self.entries: list[_Entry] = []
+
+
 class Journal:
     """Has the methods of `Recorder` that the wrappers call on PyTorch."""
 
-    def __init__(self, taps: Taps) -> None:
-        self._needs_inputs = _paths_for(taps, kinds.INPUT)
-        self._needs_outputs = _paths_for(taps, kinds.OUTPUT)
+    def __init__(self, taps: Taps, is_for_whole_step: bool) -> None:
+        self._turns_pages = not is_for_whole_step  # the compiler cannot take hundreds
+        self._needs_inputs, self._needs_outputs = taps.paths_that_need_values
         self._needs_batch = BATCH in taps.paths
         self._running: list[Node] = []
-        # The method, and its arguments before, among and after those that hold tensors.
-        self._entries: list[tuple[str, tuple[object, ...], object, tuple[object, ...]]] = []
+        self._page = _Page(None)
 
     def is_running(self, node: Node) -> bool:
         return len(self._running) > 0 and self._running[-1] is node
@@ -61,65 +68,65 @@ class Journal:
     def enter(
         self, node: Node, args: Sequence[object], kwargs: Arguments, place: Place, at: Surroundings
     ) -> None:
-        self._running.append(node)
         noted = _note((args, kwargs), node.path in self._needs_inputs)
-        self._entries.append(("enter", (node,), noted, (place, at)))
+        self._add("enter", (node,), noted, (place, at))
+        self._running.append(node)
 
     def out_of_reach(self, node: Node) -> None:
-        self._entries.append(("out_of_reach", (node,), (), ()))
+        self._add("out_of_reach", (node,), (), ())
 
     def preactivation(self, node: Node, x: Tensor) -> None:
-        self._entries.append(("preactivation", (node,), _note((x,)), ()))
+        self._add("preactivation", (node,), _note((x,)), ())
 
     def attend(self, function: str, arguments: Arguments, place: Place) -> None:
         noted = _note((arguments,), needs_values=False)
-        self._entries.append(("attend", (function,), noted, (place,)))
+        self._add("attend", (function,), noted, (place,))
 
     def leave(self, outputs: object) -> object:
-        needs_values = self._running.pop().path in self._needs_outputs
-        self._entries.append(("leave", (), _note((outputs,), needs_values), ()))
+        self._add("leave", (), _note((outputs,), self._running[-1].path in self._needs_outputs), ())
+        self._running.pop()
         return outputs
 
     def abort(self) -> None:
+        self._add("abort", (), (), ())
         self._running.pop()
-        self._entries.append(("abort", (), (), ()))
 
     def loss_scale(self, scale: Tensor, is_dynamic: bool) -> None:
-        self._entries.append(("loss_scale", (), _note((scale,)), (is_dynamic,)))
+        self._add("loss_scale", (), _note((scale,)), (is_dynamic,))
 
     def before_update(
         self, gradients: Sequence[Tensor], weights: Sequence[object], is_scaled: bool
     ) -> None:
         noted = _note((list(gradients),))
-        self._entries.append(("before_update", (), noted, (weights, is_scaled)))
+        self._add("before_update", (), noted, (weights, is_scaled))
 
     def learning_rate(self, rate: Tensor | float) -> None:
-        self._entries.append(("learning_rate", (), _note((rate,)), ()))
+        self._add("learning_rate", (), _note((rate,)), ())
 
     def after_update(
         self, weights: Sequence[object], before: Sequence[Tensor], after: Sequence[Tensor]
     ) -> None:
         noted = _note(list(before), needs_values=False), _note(list(after))
-        self._entries.append(("after_update", (weights,), noted, ()))
+        self._add("after_update", (weights,), noted, ())
 
     def batch_fields(self, fields: Mapping[str, object]) -> None:
         if self._needs_batch:
-            self._entries.append(("batch_fields", (), _note((fields,)), ()))
+            self._add("batch_fields", (), _note((fields,)), ())
 
     def loss(self, value: object) -> None:
-        self._entries.append(("loss", (), _note((value,)), ()))
+        self._add("loss", (), _note((value,)), ())
 
     def replay(self, recorder: Recorder) -> None:
-        for method, before, noted, after in self._entries:
-            getattr(recorder, method)(*before, *map_leaves(_recall, noted), *after)
+        """Of what has been noted since the last time."""
+        pages = [self._page]
+        while pages[-1].earlier is not None:
+            pages.append(pages[-1].earlier)
+        if len(pages) > 1 or self._page.entries:
+            self._page = _Page(None)
+            for method, before, noted, after in (x for page in pages[::-1] for x in page.entries):
+                getattr(recorder, method)(*before, *map_leaves(_recall, noted), *after)
 
-
-def _paths_for(taps: Taps, kind: Kind) -> set[str]:
-    """Of the layers whose tensors of this kind must be copied, as they may change later."""
-    return {
-        node.path
-        for node in taps.followed
-        if taps.of(node.path, kind)
-        or isinstance(node.layer, keras.layers.TimeDistributed)  # it stands for its layer
-        or (node is taps.root and not taps.is_from_keras)
-    }
+    def _add(self, method: str, before: tuple[object, ...], noted: object, after: Any) -> None:
+        if self._turns_pages and not self._running:
+            self._page = _Page(self._page)
+        self._page.entries.append((method, before, noted, after))

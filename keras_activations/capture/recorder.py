@@ -39,6 +39,8 @@ def _contained(
 
     @functools.wraps(method)
     def guarded(self: "Recorder", /, *args: Given.args, **kwargs: Given.kwargs) -> Returned | None:
+        if self._trace.is_in_compiled_part():
+            return self._trace.uncompiled(guarded, self, *args, **kwargs)
         try:
             return method(self, *args, **kwargs)
         except Exception as error:

@@ -1,5 +1,7 @@
 """Where a request taps a model. This is settled before the step runs."""
 
+import functools
+
 import keras
 
 from keras_activations import kinds
@@ -62,6 +64,21 @@ class Taps:
         """The wants that the layer's call serves, which leaves out those of its weights."""
         of_calls = (kind for kind in kinds.KINDS.values() if not kind.is_of_weights)
         return [want for kind in of_calls for want in self.of(path, kind)]
+
+    @functools.cached_property
+    def paths_that_need_values(self) -> tuple[set[str], set[str]]:
+        """Of their inputs, and of their outputs. A journal copies those, as they may change."""
+        always = {
+            node.path
+            for node in self.followed
+            if isinstance(node.layer, keras.layers.TimeDistributed)  # it stands for its layer
+            or (node is self.root and not self.is_from_keras)
+        }
+        inputs, outputs = (
+            {node.path for node in self.followed if self.of(node.path, kind)}
+            for kind in (kinds.INPUT, kinds.OUTPUT)
+        )
+        return always | inputs, always | outputs
 
 
 def forward_methods(layer: Layer) -> list[str]:

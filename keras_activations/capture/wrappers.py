@@ -1,6 +1,7 @@
 """The wrappers that stand in for methods of layers and of the model."""
 
 import contextlib
+import types
 from collections.abc import Iterator, Sequence
 
 import keras
@@ -48,7 +49,9 @@ class Wrappers:
     def _of_layer(self, node: Node) -> Iterator[Patch]:
         layer = node.layer
         for name in forward_methods(layer):
-            yield layer, name, self._wrap_call(node, SecondFunction.undecorated(layer, name))
+            wrapper = self._wrap_call(node, method := SecondFunction.undecorated(layer, name))
+            is_keras = isinstance(layer, keras.Layer)
+            yield layer, name, wrapper if is_keras else _as_method(layer, method, wrapper)
         if keras_private.uses_remat(layer):
             yield layer, "rematerialized_call", self._wrap_remat(node)
         if self._taps.of(node.path, kinds.PREACTIVATION) and (original := _own_activation(layer)):
@@ -67,8 +70,10 @@ class Wrappers:
             try:
                 outputs = original(*args, **kwargs)
             except BaseException:
+                self.audience.catch_up()
                 recorder.abort()
                 raise
+            self.audience.catch_up()
             return recorder.leave(outputs)
 
         return looking_like(original, call)
@@ -121,6 +126,21 @@ class Wrappers:
             return original(values, *args, **kwargs)
 
         return model, name, looking_like(original, method)
+
+
+def _as_method(module: Layer, original: Function, wrapper: Function) -> Function:
+    """A deep copy of the module that is made during the step must run with its own weights."""
+    unbound = getattr(original, "__func__", None)
+    unbound = unbound if getattr(original, "__self__", None) is module else None
+
+    def forward(self: Layer, /, *args: object, **kwargs: object) -> object:
+        if self is module:
+            return wrapper(*args, **kwargs)
+        return original(*args, **kwargs) if unbound is None else unbound(self, *args, **kwargs)
+
+    # `torch.compile` allows a code object only a few variants, and each block would take one.
+    own = types.FunctionType(forward.__code__.replace(), globals(), closure=forward.__closure__)
+    return types.MethodType(own if unbound is None else looking_like(unbound, own), module)
 
 
 def _own_activation(layer: Layer) -> Function | None:

@@ -299,9 +299,17 @@ def test_a_name_is_text_even_as_a_selector():
 
 
 @only_on("tensorflow")
-def test_seeded_tf_random_is_warned_of():
+@pytest.mark.parametrize("in_branch", [False, True])
+def test_seeded_tf_random_is_warned_of(in_branch):
     import tensorflow as tf
 
-    noise = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), output_shape=(4,))
+    def noisy(x):
+        return x + tf.random.normal(tf.shape(x))
+
+    def sometimes(x):
+        return tf.cond(x[0, 0] > 0, lambda: noisy(x), lambda: x)
+
+    tf.random.set_seed(1)  # unlike 0, this leaves the first operation's own seed at zero
+    noise = layers.Lambda(sometimes if in_branch else noisy, output_shape=(4,))
     with pytest.warns(ka.ActivationWarning, match="tf.random"):
         logged(sequential((4,), noise, layers.Dense(1)), X, Y)

@@ -6,7 +6,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -67,13 +67,22 @@ class Channel(ABC):
 class Trace(ABC):
     """One run of the step's Python on one replica, be it traced or eager."""
 
-    # Whether that Python is compiled too, so that it may do no more than take notes.
+    # Whether all of that Python is compiled too, so that it may do no more than take notes.
     needs_journal = False
+    has_journal_for_parts = False
 
     def __init__(self) -> None:
         self.first_frame: FrameType | None = None  # what lies beyond it is not the step's
         # The `id` of each layer that the step would call if the framework reused no earlier trace.
         self.layers_called: Callable[[], set[int]] = set
+
+    def is_in_compiled_part(self) -> bool:
+        """Whether the caller's Python is being compiled, in a step that is not as a whole."""
+        return False
+
+    def uncompiled(self, work: Callable[..., object], *args: object, **kwargs: object) -> Any:
+        """From a compiled part, whose graph it splits."""
+        return work(*args, **kwargs)
 
     @abstractmethod
     def place(self) -> Place: ...

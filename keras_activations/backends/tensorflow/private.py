@@ -1,7 +1,7 @@
 """Every private name of TensorFlow that the package uses. `checks.py` tries them at first use."""
 
 import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -33,6 +33,14 @@ def outside_loops_and_branches(graph: Any) -> Any:
     while getattr(graph, "is_control_flow_graph", False) and "Grad" not in type(graph).__name__:
         graph = graph.outer_graph
     return graph
+
+
+def operations(graph: Any) -> Iterator[tuple[str, Any]]:
+    """The type and attributes of each, with those in the graph's branches, loops and functions."""
+    for operation in graph.get_operations():
+        yield operation.type, operation.node_def.attr
+    for function in getattr(graph, "_functions", {}).values():
+        yield from ((node.op, node.attr) for node in function.cached_definition.node_def)
 
 
 def is_replay(frames: Iterable[FrameType]) -> bool:

@@ -118,11 +118,10 @@ def _apart_from(batch: Sequence[np.ndarray], exports: Sequence[Export]) -> list[
 
 def _seeded_randomness(graph: tf.Graph) -> str | None:
     """Each graph has a stream of its own for `tf.random`, which starts at the same seed."""
-    for operation in graph.get_operations():
-        is_seeded = "seed2" in operation.node_def.attr and operation.get_attr("seed2")
-        if is_seeded and operation.op_def.is_stateful:
+    for name, attributes in private.operations(graph):
+        if "seed2" in attributes and (attributes["seed"].i or attributes["seed2"].i):
             return (
-                f"the model draws seeded numbers from `tf.random` ({operation.type}), and watched "
+                f"the model draws seeded numbers from `tf.random` ({name}), and watched "
                 "steps draw from a stream of their own, so training differs from an unwatched "
                 "run as with another seed. `keras.random` with a `SeedGenerator` is unaffected."
             )

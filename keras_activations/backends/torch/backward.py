@@ -1,5 +1,6 @@
 """PyTorch's backward pass."""
 
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from keras_activations.backends.torch import private
 from keras_activations.backends.torch.processes import data_parallel_size
 
 _CHANGED = "its output is changed in place, in a way that hides the gradient through it"
+_APPLY = torch.autograd.Function.apply.__code__
 
 
 class Backward(protocol.Backward):
@@ -48,6 +50,12 @@ class Backward(protocol.Backward):
 
     def is_differentiated(self) -> bool:
         return bool(torch.is_grad_enabled())
+
+    def why_no_gradient(self, x: Tensor) -> str | None:
+        frames = () if torch.is_grad_enabled() else traceback.walk_stack(None)
+        if any(frame.f_code is _APPLY for frame, _ in frames):
+            return "it runs in an `autograd.Function`, such as `checkpoint(use_reentrant=True)`"
+        return None
 
     def after_forward(self) -> None:
         self._views = [view for view in self._views if view.is_unchanged_or_followed()]

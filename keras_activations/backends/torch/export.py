@@ -1,6 +1,7 @@
 """Getting values out of a PyTorch step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -33,13 +34,25 @@ class Channel(protocol.Channel):
 
 
 class Trace(protocol.Trace):
-    def __init__(self, compiled: bool) -> None:
+    def __init__(self, compiled: bool, taps_gradients: bool) -> None:
         super().__init__()
         self.needs_journal = compiled
+        # Gradients are heard of only between graphs, so for them a compiled part is split up.
+        self.has_journal_for_parts = not taps_gradients
+        self.has_met_compiler = False
         self.sent: Sent = []
 
+    def is_in_compiled_part(self) -> bool:
+        return torch.compiler.is_dynamo_compiling() and not self.needs_journal
+
+    @torch.compiler.disable
+    def uncompiled(self, work: Callable[..., object], *args: object, **kwargs: object) -> Any:
+        self.has_met_compiler = True
+        return work(*args, **kwargs)
+
     def place(self) -> Place:
-        return Place.UNREACHABLE if private.under_vmap() else Place.TOP
+        is_apart = private.under_vmap() or torch.jit.is_tracing()
+        return Place.UNREACHABLE if is_apart else Place.TOP
 
     def surroundings(self) -> Surroundings:
         # `keras.ops` loops are plain Python here, and count as repeated calls.

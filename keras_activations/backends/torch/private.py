@@ -38,7 +38,8 @@ def is_compiled(function: object) -> bool:
 
 
 def is_from_compiler(error: Exception) -> bool:
-    return type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+    is_its_own = type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+    return is_its_own or "TORCHDYNAMO_VERBOSE" in str(error)  # as it adds to a failed assertion
 
 
 def compiler_draws_as_eager() -> bool:

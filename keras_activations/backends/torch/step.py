@@ -12,6 +12,12 @@ from keras_activations.backends.torch import private
 from keras_activations.backends.torch.export import Sent, Trace, start_transfer
 from keras_activations.backends.torch.native import generator_states
 
+_OTHER_NUMBERS = (
+    "to show output gradients, watched steps run without the graphs of `torch.compile` and draw "
+    "other random numbers, so training differs from an unwatched run as with another seed. Set "
+    "`torch._inductor.config.fallback_random = True` to avoid that."
+)
+
 
 class SecondFunction(protocol.SecondFunction):
     def __init__(self, step: StepFunction, record: Recording, taps_gradients: bool) -> None:
@@ -20,6 +26,7 @@ class SecondFunction(protocol.SecondFunction):
         # A compiled graph has no gradients between its layers to hook into.
         self._uncompiles = step.is_compiled and taps_gradients
         self._is_compiled = step.is_compiled and not taps_gradients
+        self._taps_gradients = taps_gradients
         model, function = step.model, step.function
         self._variables = [*model.variables, *model.metrics_variables] * self._is_compiled
         self._versions: list[int] = []
@@ -41,10 +48,16 @@ class SecondFunction(protocol.SecondFunction):
         return bool(torch.compiler.is_compiling())
 
     def run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        trace, self._versions = Trace(self._is_compiled), self._current_versions()
+        trace = Trace(self._is_compiled, self._taps_gradients)
+        self._versions = self._current_versions()
         run = self._run_uncompiled if self._uncompiles else self._function
         batch = args[-1] if self._is_from_keras else None
+        generators = generator_states() if self._taps_gradients else {}
         result = self._record(trace, functools.partial(run, *args, **kwargs), batch)
+        if self._taps_gradients and (self._uncompiles or trace.has_met_compiler):
+            has_drawn = not all(map(torch.equal, generators.values(), generator_states().values()))
+            if has_drawn and not private.compiler_draws_as_eager():
+                self.caveat = _OTHER_NUMBERS
         self._sent, trace.sent = trace.sent, []
         return result
 
@@ -60,14 +73,5 @@ class SecondFunction(protocol.SecondFunction):
         return [private.version(variable.value) for variable in self._variables]
 
     def _run_uncompiled(self, *args: object, **kwargs: object) -> object:
-        before = generator_states()
         with torch.compiler.set_stance("force_eager"):
-            result = self._function(*args, **kwargs)
-        has_drawn = not all(map(torch.equal, before.values(), generator_states().values()))
-        if has_drawn and not private.compiler_draws_as_eager():
-            self.caveat = (
-                "to show output gradients, watched steps run without `torch.compile` and draw "
-                "other random numbers, so training differs from an unwatched run as with another "
-                "seed. Set `torch._inductor.config.fallback_random = True` to avoid that."
-            )
-        return result
+            return self._function(*args, **kwargs)

@@ -1,0 +1,148 @@
+"""Parts of a step on PyTorch that the user compiles, traces, checkpoints or copies."""
+
+import copy
+import functools
+import pickle
+
+import keras
+import numpy as np
+import pytest
+from fitting import (
+    Holder,
+    assert_describes,
+    assert_same_weights,
+    fit,
+    logged,
+    mean_square,
+    monitored,
+    normal,
+    only_on,
+    sequential,
+    sizes,
+)
+from keras import layers
+
+import keras_activations as ka
+
+pytestmark = only_on("torch")
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+X, Y = normal(6, 4), normal(6, 1)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.dropout = nn.Linear(4, 4), nn.Dropout(0.3)
+
+    def forward(self, x):
+        return self.dropout(self.linear(x))
+
+
+def around(module):
+    wrapper = layers.TorchModuleWrapper(module, name="net", output_shape=(None, 4))
+    return sequential((4,), layers.BatchNormalization(name="norm"), wrapper, loss=mean_square)
+
+
+def trained_both_ways(make_module):
+    def trained(train):
+        torch.compiler.reset()
+        keras.utils.set_random_seed(0)
+        return (model := around(make_module())), train(model)
+
+    plain, _ = trained(lambda model: fit(model, X, Y, epochs=3))
+    watched, records = trained(lambda m: logged(m, X, Y, fit_options={"epochs": 3}, interval=2))
+    assert_same_weights(watched, plain)
+    return records
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_more_compiled_blocks_than_the_compiler_has_variants_keep_their_whole_graphs(in_place):
+    def compiled(block):
+        if not in_place:
+            return torch.compile(block, fullgraph=True)
+        block.compile(fullgraph=True)
+        return block
+
+    with torch._dynamo.config.patch(cache_size_limit=2):
+        records = trained_both_ways(lambda: nn.Sequential(*(compiled(Block()) for _ in range(3))))
+    for record in records:
+        assert [n for tag, n in sizes(record).items() if "linear" in tag] == [24] * 3
+
+
+def test_values_from_a_compiled_part_are_right_and_in_order():
+    model = around(nn.Sequential(torch.compile(block := Block(), fullgraph=True), nn.Tanh()))
+    kernel, bias = (weight.detach().numpy().copy() for weight in block.parameters())
+    [record] = logged(model, X, Y)
+    inner = [f"net/0/_orig_mod{name}" for name in ("/linear", "/dropout", "")]
+    paths = ["norm", *inner, "net/0", "net/1", "net"]
+    assert list(sizes(record)) == [f"{path}/output" for path in paths]
+    normed = (X - X.mean(0)) / np.sqrt(X.var(0) + 1e-3)
+    assert_describes(record.histograms[f"{inner[0]}/output"], normed @ kernel.T + bias)
+
+
+def holding(run):
+    held = {name: layers.Dense(4, name=name) for name in ("first", "inner")}
+    model = Holder(lambda m, x: 2 * run(m.inner, m.first(x)), {}, **held)
+    model.inner(model.first(X))
+    return model
+
+
+def test_a_compiled_helper_in_a_loop_is_compiled_once():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    helper = torch.compile(lambda layer, x: layer(x), backend=backend)
+    model = holding(lambda layer, x: helper(layer, helper(layer, helper(layer, helper(layer, x)))))
+    fit(model, X, Y)
+    plain = len(graphs)
+    assert sizes(logged(model, X, Y)[0])["inner/call_4/output"] == 24
+    assert len(graphs) == plain + 1
+
+
+def test_an_output_gradient_in_a_reentrant_checkpoint_is_named():
+    model = holding(functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=True))
+    with pytest.warns(ka.ActivationWarning, match="'inner'.*use_reentrant"):
+        [record] = monitored(model, X, Y, tensors=["output_grad"])
+    assert list(sizes(record)) == ["first/output_grad"]
+
+
+def test_output_gradients_split_a_compiled_part_and_its_random_numbers_are_warned_of():
+    torch.compiler.reset()
+    net = nn.Sequential(torch.compile(nn.Dropout(0.0)), nn.Dropout(0.5))
+    with pytest.warns(ka.ActivationWarning, match="other random numbers"):
+        [record] = monitored(around(net), X, Y, tensors=["output_grad"])
+    assert sizes(record)["net/0/_orig_mod/output_grad"] == 24
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_layer_that_is_traced_during_the_step_is_named():
+    traced = []
+
+    def run(layer, x):
+        if not traced and not x.is_meta:
+            traced.append(torch.jit.trace(layer, torch.zeros(6, 4), check_trace=False))
+        return traced[0](x) if traced else x
+
+    with pytest.warns(ka.ActivationWarning, match="'inner'.*torch.jit.trace"):
+        [record] = monitored(holding(run), X, Y, tensors=["output", "output_grad"])
+    assert list(sizes(record)) == ["first/output", "first/output_grad"]
+
+
+def test_a_copy_that_is_made_during_the_step_runs_with_its_own_weights():
+    copies = []
+
+    class Copying(nn.Sequential):
+        def forward(self, x):
+            copies.append(copy.deepcopy(self[0]))
+            return super().forward(x)
+
+    logged(around(student := Copying(nn.Linear(4, 4))), X, Y)
+    teacher, x = copies[-1], torch.ones(4)
+    assert not torch.equal(teacher.weight, student[0].weight)
+    for each in teacher, pickle.loads(pickle.dumps(teacher)):
+        torch.testing.assert_close(each(x), teacher.weight @ x + teacher.bias)
