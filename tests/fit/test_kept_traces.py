@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 from fitting import (
+    BACKEND,
     Holder,
     affine,
     assert_describes,
@@ -14,7 +15,6 @@ from fitting import (
     logged,
     mlp,
     normal,
-    only_on,
     our_warnings,
     sizes,
     still,
@@ -23,7 +23,8 @@ from keras import layers
 
 import keras_activations as ka
 
-pytestmark = only_on("jax")
+if BACKEND != "jax":
+    pytest.skip("applies to jax only", allow_module_level=True)
 jax = pytest.importorskip("jax")
 
 X, Y = normal(7, 2, 4), normal(7, 1)

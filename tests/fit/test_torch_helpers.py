@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pytest
 from fitting import (
+    BACKEND,
     Holder,
     assert_describes,
     assert_same_weights,
@@ -16,7 +17,6 @@ from fitting import (
     mean_square,
     monitored,
     normal,
-    only_on,
     sequential,
     sizes,
 )
@@ -24,9 +24,10 @@ from keras import layers
 
 import keras_activations as ka
 
-pytestmark = only_on("torch")
+if BACKEND != "torch":
+    pytest.skip("applies to torch only", allow_module_level=True)
 torch = pytest.importorskip("torch")
-nn = torch.nn
+nn, checkpoint = torch.nn, pytest.importorskip("torch.utils.checkpoint").checkpoint
 
 X, Y = normal(6, 4), normal(6, 1)
 
@@ -105,7 +106,7 @@ def test_a_compiled_helper_in_a_loop_is_compiled_once():
 
 
 def test_an_output_gradient_in_a_reentrant_checkpoint_is_named():
-    model = holding(functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=True))
+    model = holding(functools.partial(checkpoint, use_reentrant=True))
     with pytest.warns(ka.ActivationWarning, match="'inner'.*use_reentrant"):
         [record] = monitored(model, X, Y, tensors=["output_grad"])
     assert list(sizes(record)) == ["first/output_grad"]
@@ -117,6 +118,13 @@ def test_output_gradients_split_a_compiled_part_and_its_random_numbers_are_warne
     with pytest.warns(ka.ActivationWarning, match="other random numbers"):
         [record] = monitored(around(net), X, Y, tensors=["output_grad"])
     assert sizes(record)["net/0/_orig_mod/output_grad"] == 24
+
+
+def test_a_compiled_part_that_a_checkpoint_repeats_is_logged_once():
+    compiled = torch.compile(lambda layer, x: layer(x).tanh())
+    model = holding(functools.partial(checkpoint, compiled, use_reentrant=False))
+    [record] = monitored(model, X, Y, tensors=["output", "output_grad"], layers="inner")
+    assert sizes(record) == {"inner/output": 24, "inner/output_grad": 24}
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")

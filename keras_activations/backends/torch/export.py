@@ -56,6 +56,8 @@ class Trace(protocol.Trace):
 
     def surroundings(self) -> Surroundings:
         # `keras.ops` loops are plain Python here, and count as repeated calls.
+        if self.is_in_compiled_part() and not self.has_journal_for_parts:
+            return Surroundings(discarded=self.uncompiled(private.in_backward_pass))
         replay = not torch.compiler.is_compiling() and private.in_backward_pass()
         return Surroundings(discarded=replay)
 
