@@ -110,7 +110,7 @@ class Recorder:
 
     @_contained
     def preactivation(self, node: Node, x: Tensor) -> None:
-        if not (call := self._stack.calls[-1]).discarded:
+        if self.is_running(node) and not (call := self._stack.calls[-1]).discarded:
             mask = masks.first_mask(call.incoming_mask) if node.layer.supports_masking else None
             self._record(call, kinds.PREACTIVATION, x, node.layer, {id(x): mask})
 

@@ -8,7 +8,7 @@ import keras
 
 from keras_activations import kinds
 from keras_activations.backends import keras_private
-from keras_activations.backends.current import SecondFunction
+from keras_activations.backends.current import SecondFunction, native
 from keras_activations.backends.protocol import Function, Place, Surroundings, Tensor
 from keras_activations.capture import attention_wrappers, structure
 from keras_activations.capture.audience import Audience, looking_like
@@ -76,6 +76,7 @@ class Wrappers:
             self.audience.catch_up()
             return recorder.leave(outputs)
 
+        native.compile_only_within_callers(call)
         return looking_like(original, call)
 
     def _wrap_remat(self, node: Node) -> Function:
@@ -92,7 +93,7 @@ class Wrappers:
 
     def _wrap_activation(self, node: Node, original: Function) -> Function:
         def activation(x: Tensor, *args: object, **kwargs: object) -> object:
-            if (recorder := self.audience.listening()) is not None and recorder.is_running(node):
+            if (recorder := self.audience.listening()) is not None:
                 at = self._surroundings()
                 if not at.replay and not at.discarded:
                     recorder.preactivation(node, x)
@@ -138,8 +139,10 @@ def _as_method(module: Layer, original: Function, wrapper: Function) -> Function
             return wrapper(*args, **kwargs)
         return original(*args, **kwargs) if unbound is None else unbound(self, *args, **kwargs)
 
-    # `torch.compile` allows a code object only a few variants, and each block would take one.
-    own = types.FunctionType(forward.__code__.replace(), globals(), closure=forward.__closure__)
+    if native.is_framework_code(module):  # which `torch.compile` takes only as part of the user's
+        native.compile_only_within_callers(own := forward)
+    else:  # it allows a code object only a few variants, and each block would take one
+        own = types.FunctionType(forward.__code__.replace(), globals(), closure=forward.__closure__)
     return types.MethodType(own if unbound is None else looking_like(unbound, own), module)
 
 

@@ -10,6 +10,7 @@ import pytest
 from fitting import (
     BACKEND,
     Holder,
+    affine,
     assert_describes,
     assert_same_weights,
     fit,
@@ -81,6 +82,30 @@ def test_values_from_a_compiled_part_are_right_and_in_order():
     assert list(sizes(record)) == [f"{path}/output" for path in paths]
     normed = (X - X.mean(0)) / np.sqrt(X.var(0) + 1e-3)
     assert_describes(record.histograms[f"{inner[0]}/output"], normed @ kernel.T + bias)
+
+
+def test_what_the_compiler_leaves_out_of_the_plain_step_stays_out_of_its_graphs():
+    targets = []
+
+    def backend(graph, inputs):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    class Gate(nn.Module):
+        def forward(self, x):
+            return x.sin() if x.sum() > 0 else x.sin() * 2
+
+    torch.compiler.reset()
+    net = torch.compile(nn.Sequential(nn.Dropout(0.5), Gate()), backend=backend)
+    assert sizes(logged(around(net), X, Y)[0])["net/_orig_mod/0/output"] == 24
+    assert "sin" in targets and not any("dropout" in target for target in targets)
+
+
+def test_the_preactivation_of_a_layer_whose_call_is_compiled():
+    model = sequential((4,), dense := layers.Dense(1, "relu", name="dense"))
+    dense.call, expected = torch.compile(dense.call), affine(dense, X)
+    [record] = monitored(model, X, Y, tensors=["preactivation"])
+    assert_describes(record.histograms["dense/preactivation"], expected)
 
 
 def holding(run):

@@ -29,6 +29,13 @@ class Native:
         """Whether it is, or wraps, one of the framework's ready-made computations."""
         return False
 
+    def is_framework_code(self, module: object) -> bool:
+        """Its own `forward`, be it only a container's."""
+        return False
+
+    def compile_only_within_callers(self, function: Callable[..., object]) -> None:
+        """A graph that began with this wrapper could take in what the plain step runs eagerly."""
+
     def only_holds(self, layer: object) -> bool:
         """Whether it is a list or dict of modules, which is never called itself."""
         return False

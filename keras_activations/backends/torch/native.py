@@ -12,6 +12,7 @@ from torch import nn
 from keras_activations.backends import keras_private, protocol
 from keras_activations.backends.protocol import Restore, Tensor
 from keras_activations.backends.protocol.native import OnUpdate, Values
+from keras_activations.backends.torch import private
 from keras_activations.patching import patched
 
 
@@ -62,6 +63,12 @@ class Native(protocol.Native):
         module = _module(layer)
         is_theirs = type(module).__module__.startswith("torch.nn.")
         return is_theirs and not isinstance(module, nn.Sequential) and not self.only_holds(layer)
+
+    def is_framework_code(self, module: Any) -> bool:
+        return bool(type(module).forward.__module__.startswith("torch.nn."))
+
+    def compile_only_within_callers(self, function: Callable[..., object]) -> None:
+        private.begin_no_graph_at(function.__code__)
 
     def only_holds(self, layer: object) -> bool:
         module = _module(layer)

@@ -1,6 +1,7 @@
 """Every private name of PyTorch that the package uses. `checks.py` tries them at first use."""
 
 import importlib
+from types import CodeType
 from typing import Any
 
 import torch
@@ -35,6 +36,11 @@ def in_backward_pass() -> bool:
 
 def is_compiled(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def begin_no_graph_at(code: CodeType) -> None:
+    """The compiler still takes it into a caller's graph, and compiles what it calls."""
+    getattr(importlib.import_module("torch._dynamo.eval_frame"), "skip_code", id)(code)
 
 
 def is_from_compiler(error: Exception) -> bool:
