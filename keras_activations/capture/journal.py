@@ -118,11 +118,10 @@ class Journal:
 
     def replay(self, recorder: Recorder) -> None:
         """Of what has been noted since the last time."""
-        pages = [self._page]
-        while pages[-1].earlier is not None:
-            pages.append(pages[-1].earlier)
-        if len(pages) > 1 or self._page.entries:
-            self._page = _Page(None)
+        if self._page.entries:
+            pages, self._page = [self._page], _Page(None)
+            while pages[-1].earlier is not None:
+                pages.append(pages[-1].earlier)
             for method, before, noted, after in (x for page in pages[::-1] for x in page.entries):
                 getattr(recorder, method)(*before, *map_leaves(_recall, noted), *after)
 
