@@ -18,8 +18,9 @@ from keras_activations.capture.values import Arrays, take_apart
 from keras_activations.summaries.needs import Needs, RowFunctionError
 
 UNREACHABLE = (
-    "they arise where no value can leave: in a vectorized map, under `torch.func` or "
-    "`torch.jit.trace`, or on TensorFlow in the model's `tf.function` or a loop's gradient"
+    "they arise where no value can leave: in a vectorized map, on PyTorch under `torch.func` or "
+    "`torch.jit.trace`, or on TensorFlow in a `tf.function` of the model's or the gradient of a "
+    "loop"
 )
 _PLAIN = Layout()
 

@@ -62,7 +62,10 @@ def shape_of(x: object) -> tuple[int | None, ...]:
 
 def parameter_names(function: Callable[..., Any]) -> list[str]:
     """Those that can be passed by position, then "*", then the others."""
-    parameters = inspect.signature(function).parameters.values()
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # as for a method that `torch.jit.trace` has made
+        return ["*"]
     positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     return [*positional, "*", *(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)]
 

@@ -139,11 +139,13 @@ def _as_method(module: Layer, original: Function, wrapper: Function) -> Function
             return wrapper(*args, **kwargs)
         return original(*args, **kwargs) if unbound is None else unbound(self, *args, **kwargs)
 
-    if native.is_framework_code(module):  # which `torch.compile` takes only as part of the user's
+    if native.is_framework_code(unbound):  # which `torch.compile` takes only within the user's
         native.compile_only_within_callers(own := forward)
     else:  # it allows a code object only a few variants, and each block would take one
         own = types.FunctionType(forward.__code__.replace(), globals(), closure=forward.__closure__)
-    return types.MethodType(own if unbound is None else looking_like(unbound, own), module)
+    if unbound is not None:
+        looking_like(unbound, own).__name__ = "forward"  # by which a pickle finds the method again
+    return types.MethodType(own, module)
 
 
 def _own_activation(layer: Layer) -> Function | None:

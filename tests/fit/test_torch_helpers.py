@@ -31,6 +31,7 @@ torch = pytest.importorskip("torch")
 nn, checkpoint = torch.nn, pytest.importorskip("torch.utils.checkpoint").checkpoint
 
 X, Y = normal(6, 4), normal(6, 1)
+NORMED = (X - X.mean(0)) / np.sqrt(X.var(0) + 1e-3)
 
 
 class Block(nn.Module):
@@ -80,8 +81,7 @@ def test_values_from_a_compiled_part_are_right_and_in_order():
     inner = [f"net/0/_orig_mod{name}" for name in ("/linear", "/dropout", "")]
     paths = ["norm", *inner, "net/0", "net/1", "net"]
     assert list(sizes(record)) == [f"{path}/output" for path in paths]
-    normed = (X - X.mean(0)) / np.sqrt(X.var(0) + 1e-3)
-    assert_describes(record.histograms[f"{inner[0]}/output"], normed @ kernel.T + bias)
+    assert_describes(record.histograms[f"{inner[0]}/output"], NORMED @ kernel.T + bias)
 
 
 def test_what_the_compiler_leaves_out_of_the_plain_step_stays_out_of_its_graphs():
@@ -166,16 +166,32 @@ def test_a_layer_that_is_traced_during_the_step_is_named():
     assert list(sizes(record)) == ["first/output", "first/output_grad"]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [torch.jit.script, lambda m: torch.jit.trace(m, torch.ones(4)), torch.fx.symbolic_trace],
+)
+def test_a_submodule_whose_code_pytorch_has_written(convert):
+    linear = nn.Linear(4, 4)
+    model = around(nn.Sequential(convert(linear)))
+    expected = linear(torch.tensor(NORMED)).detach()
+    assert_describes(logged(model, X, Y)[0].histograms["net/0/output"], expected)
+
+
 def test_a_copy_that_is_made_during_the_step_runs_with_its_own_weights():
     copies = []
 
-    class Copying(nn.Sequential):
-        def forward(self, x):
-            copies.append(copy.deepcopy(self[0]))
-            return super().forward(x)
+    class Student(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList([nn.Linear(4, 4)])
 
-    logged(around(student := Copying(nn.Linear(4, 4))), X, Y)
-    teacher, x = copies[-1], torch.ones(4)
-    assert not torch.equal(teacher.weight, student[0].weight)
-    for each in teacher, pickle.loads(pickle.dumps(teacher)):
+        def forward(self, x):
+            copies.append(copy.deepcopy(self.blocks))
+            return self.blocks[0](x)
+
+    logged(around(student := Student()), X, Y)
+    [teacher], x = copies[-1], torch.ones(4)
+    assert not torch.equal(teacher.weight, student.blocks[0].weight)
+    for each in teacher, pickle.loads(pickle.dumps(copies[-1]))[0]:
         torch.testing.assert_close(each(x), teacher.weight @ x + teacher.bias)

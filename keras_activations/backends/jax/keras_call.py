@@ -80,7 +80,7 @@ class KerasCall(protocol.KerasCall):
         with self.model_in_use():
             for variables, values in zip(self._variables()[:2], self._state, strict=False):
                 for at, variable in enumerate(variables):
-                    values[at] = jax.block_until_ready(jax.device_put(values[at], may_alias=False))
+                    values[at] = _copy(values[at]).block_until_ready()
                     keras_private.put_jax_state(self.model, [[variable]], [[values[at]]])
 
     def arguments(self, batch: object) -> tuple[object, ...]:
@@ -163,6 +163,11 @@ def _refilled(group: Sequence[Any], values: list[Any]) -> list[Any]:
         group[:] = values
         return group
     return values
+
+
+def _copy(x: jax.Array) -> jax.Array:
+    """With nothing to compile. Naming the sharding would commit an array that is not."""
+    return jax.device_put(x, x.sharding if x.committed else None, may_alias=False)
 
 
 def _as_tensor(leaf: Any) -> Any:

@@ -29,8 +29,7 @@ class Native:
         """Whether it is, or wraps, one of the framework's ready-made computations."""
         return False
 
-    def is_framework_code(self, module: object) -> bool:
-        """Its own `forward`, be it only a container's."""
+    def is_framework_code(self, method: object) -> bool:
         return False
 
     def compile_only_within_callers(self, function: Callable[..., object]) -> None:

@@ -64,8 +64,8 @@ class Native(protocol.Native):
         is_theirs = type(module).__module__.startswith("torch.nn.")
         return is_theirs and not isinstance(module, nn.Sequential) and not self.only_holds(layer)
 
-    def is_framework_code(self, module: Any) -> bool:
-        return bool(type(module).forward.__module__.startswith("torch.nn."))
+    def is_framework_code(self, method: object) -> bool:
+        return str(getattr(method, "__module__", "")).startswith("torch.nn.")
 
     def compile_only_within_callers(self, function: Callable[..., object]) -> None:
         private.begin_no_graph_at(function.__code__)
