@@ -139,10 +139,14 @@ def test_a_new_function_in_each_call_is_captured():
 
 
 def test_the_users_functions_are_not_compiled_again():
+    from keras_activations.backends.jax import private
+
+    private._part_of_the_key.cache_clear()  # only its first use could cause that
     traces = []
     function = jax.jit(lambda x: traces.append(x))
     function(1.0)
-    logged(model_with(lambda layer: keras.remat(lambda x: layer(x))), X, Y)
+    with pytest.warns(ka.ActivationWarning, match="'kept' are missing"):  # found by a new trace
+        logged(model_with(keras.remat), X, Y)
     function(1.0)
     assert len(traces) == 1
 
